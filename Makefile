@@ -1,0 +1,41 @@
+# Every target sets up what it needs. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Without bytecode every start-up compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-long lint bench constraints
+
+demo: $(VENV)/.core
+	@$(BIN)/goppi demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m "not long"
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m long
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+constraints:
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/pip install --quiet -e ".[dev]"
+	echo '# The versions that `make` and CI install. Refresh with `make constraints`.' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable >> constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "goppi needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	@touch $@

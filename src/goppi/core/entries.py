@@ -1,0 +1,193 @@
+"""The journal's entries: the stored format.
+
+An entry holds every word that goppi added to the conversation and every verdict that shaped it, so
+a later version folds an old journal into the very bytes that were sent. Fields may be added, with
+defaults; any other change needs a migration.
+"""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from goppi.core.values import Content, Effect, Json
+
+Status: TypeAlias = Literal["running", "waiting", "done", "stopped", "failed"]
+Need: TypeAlias = Literal["approval", "settlement"]
+# ok, error: the tool ran. unknown: it began and may have taken effect. The rest did not run.
+Outcome: TypeAlias = Literal["ok", "error", "unknown", "invalid", "held", "denied", "skipped"]
+# What a reply leads to. The first four enter the history; the others are dropped from it.
+Verdict: TypeAlias = Literal["calls", "answer", "cut_text", "paused", "cut", "empty", "off_schema", "halt"]
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Tokens. `input` leaves out cached ones, and `cache_write` includes `cache_write_1h`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    web_searches: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+            self.cache_write_1h + other.cache_write_1h,
+            self.web_searches + other.web_searches,
+        )
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+
+class Setup(Struct, frozen=True, omit_defaults=True):
+    """What every request of a run has in common. Stored once, under its digest."""
+
+    model: str
+    max_tokens: int
+    system: list[Json] = []
+    tools: list[Json] = []
+    fields: Json = {}  # The other fields of the request body.
+    betas: list[str] = []
+    marker: Json | None = None  # The cache marker to put on history,
+    markers: int = 0  # and on how many of the newest user messages.
+    schemas: dict[str, str] = {}  # A digest of each local tool's own schema.
+    typed: bool = False  # Whether the answer is structured output.
+
+
+class Base(Struct, frozen=True, omit_defaults=True):
+    """The earlier run whose first `length` entries a run builds on."""
+
+    run_id: str
+    length: int
+    fork: bool = False
+
+
+class _Entry(Struct, frozen=True, omit_defaults=True, tag_field="type", tag=str.lower):
+    at: float  # Seconds since the epoch.
+
+
+class Started(_Entry, frozen=True):
+    run_id: str
+    agent: str
+    model: str
+    setup: str
+    limits: Json
+    prompt: list[Json]
+    context: str | None = None
+    base: Base | None = None
+    drops_thinking: bool = False  # The base ran with another setup, to which its thinking is bound.
+    past_effects: list[str] = []  # Digests of calls that a fork's source made.
+    needs_deps: bool = False
+    owner: str | None = None
+    source: str | None = None  # FILE.py:NAME, when the CLI loaded the agent.
+
+
+class Resumed(_Entry, frozen=True):
+    limits: Json = {}
+
+
+class Asked(_Entry, frozen=True):
+    """A request is about to be sent, and its worst case is set aside."""
+
+    max_tokens: int
+    reserved: float
+    note: str | None = None
+    summary: bool = False
+
+
+class Replied(_Entry, frozen=True):
+    verdict: Verdict
+    stop_reason: str
+    content: list[Json]
+    usage: Usage
+    cost: float
+    seconds: float
+    context_tokens: int  # The size of the conversation with this reply.
+    model: str
+    message_id: str | None = None
+    request_id: str | None = None
+    estimated: bool = False
+    stop_details: Json | None = None
+    container: str | None = None
+    malformed: dict[str, str] = {}  # By call id, arguments that were not a JSON object.
+
+
+class Broke(_Entry, frozen=True):
+    """A request gave no whole reply. It cost about `cost`, and perhaps `held` more."""
+
+    error: str
+    usage: Usage = Usage()
+    cost: float = 0
+    held: float = 0
+    seconds: float = 0
+    request_id: str | None = None
+
+
+class Rebased(_Entry, frozen=True):
+    """The API refused the prefix. Requests go on with this setup, and without the earlier thinking."""
+
+    setup: str
+    why: str
+
+
+class Parked(_Entry, frozen=True):
+    call: str
+    needs: Need
+    effect: Effect
+    input: Json
+    repeat: bool = False
+
+
+class Decided(_Entry, frozen=True):
+    """A person's answer to one `Parked`."""
+
+    call: str
+    parking: str  # Names the turn, the call, its arguments and which time it was parked.
+    verdict: Literal["approved", "denied", "settled"]
+    by: str
+    reason: str | None = None
+    result: Content | None = None
+    is_error: bool = False
+
+
+class Intended(_Entry, frozen=True):
+    """A call that is not a read is about to start. On disk before it does."""
+
+    call: str
+    effect: Effect
+    input: Json
+    idempotency_key: str
+
+
+class Answered(_Entry, frozen=True):
+    call: str
+    outcome: Outcome
+    content: Content
+    effect: Effect | None = None
+    repeatable: bool = False  # The duplicate guard treats it as a read.
+    seconds: float = 0
+    note: str | None = None
+    input: Json | None = None  # Only where a hook changed it.
+
+
+class Cancelled(_Entry, frozen=True):
+    by: str
+
+
+class Ended(_Entry, frozen=True):
+    status: Status
+    reason: str | None = None
+    detail: str | None = None
+
+
+Entry: TypeAlias = (
+    Started | Resumed | Asked | Replied | Broke | Rebased | Parked | Decided | Intended | Answered | Cancelled | Ended
+)
+decode_entry = msgspec.json.Decoder(Entry).decode
+decode_setup = msgspec.json.Decoder(Setup).decode

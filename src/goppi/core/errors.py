@@ -1,0 +1,21 @@
+"""The errors that goppi raises on purpose. Each message is one line that says what to do."""
+
+
+class GoppiError(Exception):
+    """The base of them all."""
+
+
+class SetupError(GoppiError, ValueError):
+    """An agent, a tool or an argument cannot work as given."""
+
+
+class StoreError(GoppiError):
+    """The store cannot be opened, read or written."""
+
+
+class NotFound(GoppiError, LookupError):
+    """No such run or call."""
+
+
+class Conflict(GoppiError):
+    """Someone else advances the run or made the decision, or the run's state forbids the action."""

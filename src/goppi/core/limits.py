@@ -1,0 +1,54 @@
+"""How far a run may go."""
+
+from typing import Any
+
+from goppi.core.errors import SetupError
+
+MIN_TASK_BUDGET = 20_000
+_NOT_GIVEN: Any = object()
+_DEFAULTS = {"turns": 25, "usd": 5.0, "seconds": None, "tokens": None}
+
+
+class Limits:
+    """Per-run limits; `None` lifts one. Defaults: 25 turns and $5.
+
+    `turns`, `usd` and `seconds` are hard. `tokens` is the API's task budget, which the model sees.
+    """
+
+    __slots__ = ("given", "seconds", "tokens", "turns", "usd")
+    turns: int | None
+    usd: float | None
+    seconds: float | None
+    tokens: int | None
+
+    def __init__(
+        self,
+        turns: int | None = _NOT_GIVEN,
+        usd: float | None = _NOT_GIVEN,
+        seconds: float | None = _NOT_GIVEN,
+        tokens: int | None = _NOT_GIVEN,
+    ) -> None:
+        values = {"turns": turns, "usd": usd, "seconds": seconds, "tokens": tokens}
+        # Remembered, so that `resume(limits=Limits(usd=9))` leaves the other three alone.
+        self.given: dict[str, Any] = {name: value for name, value in values.items() if value is not _NOT_GIVEN}
+        for name, value in (_DEFAULTS | self.given).items():
+            whole = name in ("turns", "tokens")
+            kinds = (int,) if whole else (int, float)
+            if value is not None and not (type(value) in kinds and 0 < value < float("inf")):
+                kind = "whole number" if whole else "number"
+                raise SetupError(f"Limits({name}={value!r}): give a {kind} above zero, or None for no limit")
+            setattr(self, name, value)
+        if self.tokens is not None and self.tokens < MIN_TASK_BUDGET:
+            raise SetupError(f"Limits(tokens={self.tokens}): the API's smallest task budget is {MIN_TASK_BUDGET:,}")
+
+    def updated(self, changes: dict[str, Any]) -> "Limits":
+        return Limits(**self.given | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return _DEFAULTS | self.given
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Limits) and self.to_dict() == other.to_dict()
+
+    def __repr__(self) -> str:
+        return f"Limits(turns={self.turns}, usd={self.usd}, seconds={self.seconds}, tokens={self.tokens})"

@@ -1,0 +1,34 @@
+"""Everything that goppi itself says to the model."""
+
+LITERAL_ARGUMENTS = "In tool arguments, write Korean and other non-ASCII text literally, never as \\u escapes."
+OUTPUT_SCHEMA = "Your final reply must be only a JSON value, with no code fence, that matches this schema: {schema}"
+
+SUMMARISE = (
+    "You have reached the turn limit and can call no more tools. "
+    "Summarise what you did, what you found and what is left to do."
+)
+GO_ON = "Continue with the task. You may call tools."
+CONTINUE_TEXT = "Your reply was cut off. Continue exactly where it stopped, and repeat nothing."
+BE_SHORTER = (
+    "Your reply was too long and was discarded; no tool ran. Try again with a shorter one, or in smaller steps."
+)
+EMPTY_REPLY = "Your reply was empty. Give your final answer now."
+BAD_OUTPUT = "Your reply does not match the required schema: {problem}\nReply again with corrected JSON only."
+
+NO_OUTPUT = "(no output)"
+UNCHANGED = (
+    "Note: this call gave the same result as last time. Use that result or try something else; "
+    "the run will be stopped if the repeats go on."
+)
+HELD = (
+    "Not run: you already made this exact call. If it really has to happen twice, call it again. "
+    "The first call returned:\n{result}"
+)
+STUCK = "Not run: this exact call has already run twice with the same result."
+UNKNOWN_OUTCOME = (
+    "The outcome is unknown: {cause}. The call may or may not have taken effect. "
+    "Check with another tool before you rely on it or repeat it."
+)
+DENIED = "Not run: the call was denied{reason}"
+SKIPPED = "Not run: the run ended before this call was made."
+WITHHELD = "The call ran, but its result was withheld because a check on it failed."

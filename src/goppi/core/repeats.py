@@ -1,0 +1,77 @@
+"""The duplicate guard's memory: which calls a run has made, and whether they told it anything new."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from goppi.core.entries import Answered
+from goppi.core.values import Content
+
+MAX_UNCHANGED = 4  # Turns in which one read may repeat unchanged while nothing else is learnt.
+
+
+@dataclass(slots=True)
+class LastWrite:
+    key: str
+    result: Content
+    stage: Literal["ran", "held", "ran_twice"]
+    turn: int  # In which it reached that stage.
+
+
+class Repeats:
+    """Calls are known by `key`, a digest of the tool's name and the arguments."""
+
+    def __init__(self) -> None:
+        self.last_write: LastWrite | None = None
+        self.effects: set[str] = set()  # Calls that have begun, in this conversation.
+        self.unknown: dict[str, str | None] = {}  # Those whose outcome is unknown, with their idempotency keys.
+        self.stuck = False
+        self._results: dict[str, Content] = {}
+        self._unchanged_in: dict[str, set[int]] = {}
+
+    def is_unchanged(self, key: str, result: Content) -> bool:
+        return self._results.get(key) == result
+
+    def observe(self, key: str, answer: Answered, turn: int, idempotency_key: str | None) -> None:
+        if answer.outcome == "unknown":
+            self.unknown[key] = idempotency_key
+        elif answer.outcome in ("ok", "error"):
+            self.unknown.pop(key, None)
+        if answer.repeatable:
+            self._observe_read(key, answer.content, turn)
+        elif answer.outcome == "held":
+            self._observe_hold(turn)
+        if answer.effect != "read" and answer.outcome in ("ok", "error", "unknown"):
+            self._observe_write(key, answer, turn)
+
+    def give_another_chance(self) -> None:
+        self.stuck = False
+        self._unchanged_in.clear()
+
+    def begin_run(self) -> None:
+        """A new message from the user may well ask for the same again; only past effects still matter."""
+        self.give_another_chance()
+        self.last_write = None
+        self._results.clear()
+
+    def _observe_read(self, key: str, result: Content, turn: int) -> None:
+        if self.is_unchanged(key, result):
+            turns = self._unchanged_in.setdefault(key, set())
+            turns.add(turn)
+            self.stuck |= len(turns) >= MAX_UNCHANGED
+        else:
+            self._results[key] = result
+            self.give_another_chance()
+
+    def _observe_hold(self, turn: int) -> None:
+        last = self.last_write
+        if last and last.stage == "ran":
+            last.stage, last.turn = "held", turn
+        elif last and last.stage == "ran_twice":
+            self.stuck = True
+
+    def _observe_write(self, key: str, answer: Answered, turn: int) -> None:
+        last = self.last_write
+        again = last is not None and last.key == key and last.result == answer.content
+        self.last_write = LastWrite(key, answer.content, "ran_twice" if again else "ran", turn)
+        if not again and not answer.repeatable:
+            self.give_another_chance()

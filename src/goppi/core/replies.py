@@ -1,0 +1,58 @@
+"""What a reply means for the run, by its stop reason and content."""
+
+from goppi.core.entries import Verdict
+from goppi.core.values import Json, text_of
+
+THINKING = ("thinking", "redacted_thinking")
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+KEPT: tuple[Verdict, ...] = ("calls", "answer", "cut_text", "paused")
+
+
+def resumption_token(stop_details: Json | None) -> str | None:
+    resumption = (stop_details or {}).get("resumption") or {}
+    return resumption.get("token") if resumption.get("type") == "available" else None
+
+
+def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, typed: bool, summary: bool) -> Verdict:
+    kinds = {block["type"] for block in content}
+    if stop_reason == "tool_use" and "tool_use" in kinds and not summary:
+        return "calls"
+    has_text = bool(text_of(content).strip())
+    if summary and stop_reason in ("max_tokens", "pause_turn"):  # There will be no other; take what there is.
+        stop_reason = "end_turn"
+    elif resumption_token(stop_details):
+        return "paused"
+    match stop_reason:
+        case "end_turn" | "stop_sequence" | "tool_use":
+            return "answer" if has_text else "empty"
+        case "pause_turn" | "compaction":
+            return "paused"
+        case "max_tokens":
+            only_text_is_cut = has_text and content[-1]["type"] == "text" and "tool_use" not in kinds
+            return "cut_text" if only_text_is_cut and not typed else "cut"
+        case "server_timeout":
+            return "cut"
+        case "schema_enforcement_failed":
+            return "off_schema"
+    return "halt"
+
+
+def echo(content: list[Json], verdict: Verdict, *, resumable: bool) -> list[Json]:
+    """The reply as it goes back to the API: verbatim, but for what the API sends and then refuses to take."""
+    if resumable:
+        return content
+    has_text = bool(text_of(content).strip())
+    blocks = [block for block in content if block["type"] != "text" or (has_text and block["text"])]
+    if verdict == "answer":
+        blocks = [block for block in blocks if block["type"] != "tool_use"]  # They will get no result.
+    while blocks and blocks[-1]["type"] in THINKING:
+        blocks.pop()
+    if verdict == "paused" and blocks and blocks[-1]["type"] == "text":
+        blocks[-1] = blocks[-1] | {"text": blocks[-1]["text"].rstrip() or "."}  # It will end the request.
+    return blocks
+
+
+def closing_text(content: list[Json]) -> str:
+    """The text after the last block of any other kind: where structured output stands."""
+    others = [index for index, block in enumerate(content) if block["type"] != "text"]
+    return text_of(content[others[-1] + 1 :] if others else content)

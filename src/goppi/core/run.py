@@ -1,0 +1,130 @@
+"""A run as users see it."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from goppi.core.entries import Base, Broke, Decided, Need, Outcome, Status, Usage
+from goppi.core.errors import GoppiError
+from goppi.core.limits import Limits
+from goppi.core.values import Content, Effect, Json, describe
+
+Output = TypeVar("Output")
+
+
+class Call(Struct):
+    """One tool call. `input` is what the tool gets, after any hook."""
+
+    id: str
+    name: str
+    input: Json
+    effect: Effect | None = None
+    needs: Need | None = None  # What it waits for, if it does.
+    repeat: bool = False  # The same call may already have taken effect.
+    decisions: list[Decided] = []
+    idempotency_key: str | None = None  # Set once a call that is not a read has begun.
+    started_at: float | None = None
+    outcome: Outcome | None = None
+    result: Content | None = None
+    note: str | None = None
+    seconds: float = 0
+
+    @property
+    def is_error(self) -> bool:
+        return self.outcome not in (None, "ok")
+
+    @property
+    def text(self) -> str:
+        """The result as plain text."""
+        return describe(self.result or "")
+
+
+class Turn(Struct, frozen=True):
+    """One reply of the model, with the calls that were taken from it."""
+
+    number: int
+    at: float
+    model: str
+    stop_reason: str
+    request_id: str | None
+    latency: float
+    usage: Usage
+    cost: float
+    text: str
+    content: list[Json]
+    calls: list[Call]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Generic[Output]):
+    """A snapshot of a run. `reason` is one word for code, and `detail` a sentence for people."""
+
+    id: str
+    agent: str
+    model: str
+    status: Status
+    reason: str | None
+    cost: float
+    cost_is_estimate: bool = field(repr=False)
+    detail: str | None = field(repr=False)
+    started_at: float = field(repr=False)
+    prompt: str = field(repr=False)
+    base: Base | None = field(repr=False)
+    limits: Limits = field(repr=False)
+    usage: Usage = field(repr=False)
+    turns: list[Turn] = field(repr=False)
+    broken_attempts: list[Broke] = field(repr=False)
+    pending: list[Call] = field(repr=False)
+    partial_text: str = field(repr=False)
+    _parse: Callable[[], Output] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """The answer. Raises `RunError` unless the run is done; see `partial_text`."""
+        if self.status != "done":
+            raise RunError(self)
+        return self.partial_text
+
+    @property
+    def output(self) -> Output:
+        """The answer as the agent's `output` type, or as text. Raises `RunError` unless the run is done."""
+        if self.status != "done":
+            raise RunError(self)
+        return self._parse()
+
+    def to_dict(self) -> Json:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        plain: Json = msgspec.to_builtins(public | {"limits": self.limits.to_dict()})
+        for holder, usage in zip([plain, *plain["turns"]], [self.usage, *(t.usage for t in self.turns)], strict=True):
+            holder["usage"] = msgspec.structs.asdict(usage)  # With the zeros that the journal leaves out.
+        return plain | {"text": self.partial_text if self.status == "done" else None}
+
+
+_HIGHER_LIMIT = ("turns", "usd", "seconds")
+
+
+class RunError(GoppiError):
+    """A run has no answer. `run` holds all that it did."""
+
+    def __init__(self, run: Run[Any]) -> None:
+        super().__init__(run)
+        self.run = run
+
+    def __str__(self) -> str:
+        run = self.run
+        if run.status == "running":
+            return f"Run {run.id} is still running."
+        if run.status == "waiting":
+            calls = ", ".join(f"{call.name} ({call.id}) needs {call.needs}" for call in run.pending)
+            return f"Run {run.id} is waiting: {calls or 'all is decided'}. Continue with agent.resume({run.id!r})."
+        higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
+        return f"Run {run.id} {run.status}: {run.detail} Continue with agent.resume({run.id!r}{higher})."
+
+
+def resume_command(run_id: str, reason: str | None = None) -> str:
+    higher = f" --{reason} N" if reason in _HIGHER_LIMIT else ""
+    return f"goppi resume {shlex.quote(run_id)}{higher}"

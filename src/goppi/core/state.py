@@ -1,0 +1,298 @@
+"""The fold: a run's state is a function of its entries, and of nothing else.
+
+A run that continues or forks another is folded on top of that run's entries. Its `Started` resets
+what belongs to one run, and keeps the conversation.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, get_args
+
+from goppi.core import entries as e
+from goppi.core.history import History
+from goppi.core.limits import Limits
+from goppi.core.repeats import Repeats
+from goppi.core.replies import KEPT, SERVER_CALLS, THINKING, closing_text, echo, resumption_token
+from goppi.core.run import Call, Run, Turn
+from goppi.core.sizes import token_bound
+from goppi.core.values import Json, as_blocks, describe, digest, encode, text_block, text_of
+
+INTERRUPTED = e.Ended(0, "stopped", "interrupted", "it was interrupted.")
+
+
+def call_key(name: str, input: Json) -> str:
+    return digest([name, input])
+
+
+class State:
+    started: e.Started
+
+    def __init__(self, entries: Iterable[e.Entry] = ()) -> None:
+        self.history = History()
+        self.repeats = Repeats()
+        self.calls: dict[str, Call] = {}  # Of the last reply, until their results enter the history.
+        self.malformed: dict[str, str] = {}
+        self.unsent: list[Json] = []  # The user's blocks, until they do.
+        self.server_calls: set[str] = set()  # Those that have no result yet.
+        self.container: str | None = None
+        self.setup = ""
+        self.prompt: list[Json] = []  # The newest; a fork may have none of its own.
+        self.measured_tokens: int | None = None  # The size last reported, if there is one for this setup.
+        self.unmeasured_tokens = 0  # A bound on what was added since.
+        self._reset_run()
+        for entry in entries:
+            self.apply(entry)
+
+    def _reset_run(self) -> None:
+        self.length = 0  # Of this run's own journal.
+        self.limits = Limits()
+        self.ended: e.Ended | None = None
+        self.cancelled: e.Cancelled | None = None
+        self.turns: list[Turn] = []
+        self.summaries = 0
+        self.broken: list[e.Broke] = []
+        self.usage = e.Usage()
+        self.cost = 0.0
+        self.held = 0.0  # May have been spent by broken attempts; counts against the cap.
+        self.estimated = False
+        self.asked: e.Asked | None = None  # The request in flight.
+        self.last_asked: e.Asked | None = None
+        self.reply: e.Replied | None = None  # The reply that has not been followed by a request.
+        self.setbacks: Counter[str] = Counter()  # Verdicts since the last reply with calls.
+        self.room = 0  # The `max_tokens` that a cut reply showed to be too few.
+        self.token: str | None = None
+        self.text = ""
+        self.text_goes_on = False
+        self.output_text = ""
+        self.parkings: Counter[str] = Counter()
+        self.forked_effects: frozenset[str] = frozenset()
+        self.seconds = 0.0  # Spent running, up to `last_at`.
+        self.last_at = 0.0
+
+    @property
+    def status(self) -> e.Status:
+        return self.ended.status if self.ended else "running"
+
+    @property
+    def can_be_cancelled(self) -> bool:
+        return not self.ended or self.ended.status == "waiting" or self.ended.reason == INTERRUPTED.reason
+
+    @property
+    def turns_used(self) -> int:
+        return len(self.turns) - self.summaries
+
+    def open_calls(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.outcome is None]
+
+    def parking(self, call: Call) -> str:
+        """The name of the question that `call` is parked with. A decision answers just that one."""
+        return digest([len(self.turns), call.id, self.parkings[call.id], call.name, call.input])
+
+    def unsent_blocks(self, note: str | None) -> list[Json]:
+        """The user message that the next request adds. Results come first, in the order of their calls."""
+        blocks = [_result_block(call) for call in self.calls.values() if call.outcome] + self.unsent
+        return [*blocks, text_block(note)] if note else blocks
+
+    def context_bound(self, note: str | None, setup_tokens: int) -> int:
+        """No fewer tokens than the next request has."""
+        blocks = self.unsent_blocks(note)
+        known = setup_tokens if self.measured_tokens is None else self.measured_tokens
+        return known + self.unmeasured_tokens + token_bound(blocks, len(encode(blocks)))
+
+    def apply(self, entry: e.Entry) -> None:
+        if not isinstance(entry, e.Decided | e.Cancelled):  # Those are timed by another clock.
+            if not self.ended and not isinstance(entry, e.Resumed):
+                self.seconds += max(0, entry.at - self.last_at)
+            self.last_at = entry.at
+        _FOLDS[type(entry)](self, entry)
+        self.length += 1
+
+    def _started(self, entry: e.Started) -> None:
+        self._reset_run()
+        self.started, self.last_at, self.limits = entry, entry.at, Limits(**entry.limits)
+        self.unsent = self.unsent + ([text_block(entry.context)] if entry.context else []) + entry.prompt
+        self.prompt = entry.prompt or self.prompt
+        self.repeats.begin_run()
+        self.repeats.effects.update(entry.past_effects)
+        self.forked_effects = frozenset(entry.past_effects)
+        if self.server_calls and entry.prompt:  # No text may follow an unresolved server call.
+            abandoned, self.server_calls = self.server_calls, set()
+            self.history = self.history.without(lambda block: block.get("id") in abandoned)
+            self._drop_thinking()
+        if entry.drops_thinking:
+            self._drop_thinking()
+        self._use_setup(entry.setup)
+
+    def _resumed(self, entry: e.Resumed) -> None:
+        if self.status == "failed":
+            self.token = None  # It may be what failed, and it does not keep for long.
+        self.ended = self.cancelled = None
+        self.limits = self.limits.updated(entry.limits)
+        self.setbacks.clear()
+        self.repeats.give_another_chance()
+        if self.reply and self.reply.verdict == "halt":
+            self.reply = None
+
+    def _asked(self, entry: e.Asked) -> None:
+        if blocks := self.unsent_blocks(entry.note):
+            self.unmeasured_tokens += token_bound(blocks, self.history.add("user", blocks))
+            self.calls, self.malformed, self.unsent = {}, {}, []
+            self.parkings.clear()
+        self.asked = self.last_asked = entry
+        self.reply = None
+
+    def _replied(self, entry: e.Replied) -> None:
+        assert self.asked
+        summary = self.asked.summary
+        self._spend(entry.usage, entry.cost)
+        self.estimated |= entry.estimated
+        self.summaries += summary
+        self.container = entry.container or self.container
+        text = text_of(entry.content)
+        token = resumption_token(entry.stop_details) if entry.verdict == "paused" else None
+        calls = self._keep(entry, resumable=bool(token)) if entry.verdict in KEPT else []
+        if entry.verdict == "calls":
+            self.setbacks.clear()
+        elif not summary:
+            self.setbacks[entry.verdict] += 1
+        if entry.verdict == "cut" and entry.stop_reason == "max_tokens":
+            self.room = max(self.room, self.asked.max_tokens)
+        if entry.verdict in KEPT or entry.stop_reason == "model_context_window_exceeded":
+            self.text = self.text + text if self.text_goes_on else text or self.text
+            self.output_text = (self.output_text if self.token else "") + closing_text(entry.content)
+            self.text_goes_on = entry.verdict in ("cut_text", "paused") and (self.text_goes_on or bool(text))
+        elif entry.verdict == "empty" and not self.text_goes_on and not summary:
+            self.text = self.output_text = ""
+        if entry.verdict in KEPT:
+            self.token = token
+        self.reply, self.asked = entry, None
+        self.turns.append(
+            Turn(
+                len(self.turns) + 1,
+                entry.at,
+                entry.model,
+                entry.stop_reason,
+                entry.request_id,
+                entry.seconds,
+                entry.usage,
+                entry.cost,
+                text,
+                entry.content,
+                calls,
+            )
+        )
+
+    def _keep(self, entry: e.Replied, *, resumable: bool) -> list[Call]:
+        """Put a reply into the history, and return its calls."""
+        blocks = echo(entry.content, entry.verdict, resumable=resumable)
+        size = self.history.add("assistant", blocks) if blocks else 0
+        self.measured_tokens = entry.context_tokens
+        self.unmeasured_tokens = max(0, size - entry.usage.output)
+        calls = []
+        for block in blocks:
+            if block["type"] == "tool_use":
+                calls.append(Call(block["id"], block["name"], block["input"]))
+            elif block["type"] in SERVER_CALLS:
+                self.server_calls.add(block["id"])
+            elif "tool_use_id" in block:
+                self.server_calls.discard(block["tool_use_id"])
+        self.calls |= {call.id: call for call in calls}
+        self.malformed |= entry.malformed
+        return calls
+
+    def _broke(self, entry: e.Broke) -> None:
+        self._spend(entry.usage, entry.cost)
+        self.held += entry.held
+        self.estimated |= entry.cost + entry.held > 0
+        self.broken.append(entry)
+        self.asked = None
+
+    def _rebased(self, entry: e.Rebased) -> None:
+        self._drop_thinking()
+        self._use_setup(entry.setup)
+
+    def _parked(self, entry: e.Parked) -> None:
+        call = self.calls[entry.call]
+        call.needs, call.effect, call.input, call.repeat = entry.needs, entry.effect, entry.input, entry.repeat
+        self.parkings[call.id] += 1
+
+    def _decided(self, entry: e.Decided) -> None:
+        call = self.calls.get(entry.call)
+        if call and call.needs and entry.parking == self.parking(call):
+            call.needs = None
+            call.decisions.append(entry)
+
+    def _intended(self, entry: e.Intended) -> None:
+        call = self.calls[entry.call]
+        call.effect, call.input, call.idempotency_key = entry.effect, entry.input, entry.idempotency_key
+        call.started_at, call.needs = entry.at, None
+        self.repeats.effects.add(call_key(call.name, call.input))
+
+    def _answered(self, entry: e.Answered) -> None:
+        call = self.calls[entry.call]
+        call.outcome, call.result, call.note, call.seconds = entry.outcome, entry.content, entry.note, entry.seconds
+        call.effect, call.needs = entry.effect or call.effect, None
+        if entry.input is not None:
+            call.input = entry.input
+        self.repeats.observe(call_key(call.name, call.input), entry, len(self.turns), call.idempotency_key)
+
+    def _cancelled(self, entry: e.Cancelled) -> None:
+        if self.can_be_cancelled:
+            self.cancelled = entry
+
+    def _ended(self, entry: e.Ended) -> None:
+        self.ended = entry
+        if entry.reason == "cancelled" or not self.can_be_cancelled:
+            self.cancelled = None
+
+    def _spend(self, usage: e.Usage, cost: float) -> None:
+        self.usage += usage
+        self.cost += cost
+
+    def _drop_thinking(self) -> None:
+        self.history = self.history.without(lambda block: block["type"] in THINKING)
+
+    def _use_setup(self, setup: str) -> None:
+        if setup != self.setup and self.measured_tokens is not None:
+            self.unmeasured_tokens += self.measured_tokens
+            self.measured_tokens = None
+        self.setup = setup
+
+    def snapshot(self, parse: Callable[[str], Any] | None = None, *, abandoned: bool = False) -> Run[Any]:
+        """The run for its users. `abandoned` says that nobody is advancing it."""
+        ended = self.ended or (INTERRUPTED if abandoned else None)
+        started, text, output_text = self.started, self.text, self.output_text
+        return Run(
+            id=started.run_id,
+            agent=started.agent,
+            model=started.model,
+            status=ended.status if ended else "running",
+            reason=ended.reason if ended else None,
+            detail=ended.detail if ended else None,
+            cost=self.cost,
+            cost_is_estimate=self.estimated,
+            started_at=started.at,
+            prompt=describe(self.prompt),
+            base=started.base,
+            limits=self.limits,
+            usage=self.usage,
+            turns=self.turns.copy(),
+            broken_attempts=self.broken.copy(),
+            pending=[call for call in self.calls.values() if call.needs],
+            partial_text=text,
+            _parse=partial(parse, output_text) if parse else partial(str, text),
+        )
+
+
+def _result_block(call: Call) -> Json:
+    content = call.result or ""
+    if call.note:
+        content = f"{content}\n\n{call.note}" if isinstance(content, str) else as_blocks(content) + as_blocks(call.note)
+    block = {"type": "tool_result", "tool_use_id": call.id, "content": content}
+    return block | {"is_error": True} if call.is_error else block
+
+
+_FOLDS: dict[type, Callable[[State, Any], None]] = {
+    kind: getattr(State, f"_{kind.__name__.lower()}") for kind in get_args(e.Entry)
+}

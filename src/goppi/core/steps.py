@@ -1,0 +1,144 @@
+"""What a run does next: ask the model, answer its calls, or finish."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from goppi.core import notes
+from goppi.core.entries import Replied, Setup, Status
+from goppi.core.state import State
+
+# How many replies of each kind may follow one another, with no tool call between them.
+MAX_CUTS = 4
+MAX_CONTINUED = 6
+MAX_PAUSES = 20
+MAX_EMPTY = 2
+MAX_OFF_SCHEMA = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    max_tokens: int
+    note: str | None = None
+    summary: bool = False
+    redo: str | None = None  # Why consumers should drop the last turn, if they should.
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerCalls:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    status: Status
+    reason: str | None = None
+    detail: str | None = None
+
+
+WAITING = Finish("waiting")
+# Says what is wrong with the text of a structured answer, if anything is.
+CheckOutput = Callable[[str], str | None]
+
+
+def next_step(
+    state: State, setup: Setup, max_output: int, check_output: CheckOutput | None
+) -> Ask | AnswerCalls | Finish:
+    if state.cancelled:
+        return cancelled(state)
+    if state.repeats.stuck:
+        return Finish("stopped", "loop", "the model kept repeating calls that gave the same results.")
+    if state.open_calls() and not state.token:
+        return AnswerCalls()
+
+    max_tokens = max(setup.max_tokens, min(state.room * 2, max_output))
+    after_summary = bool(state.last_asked and state.last_asked.summary)
+    step: Ask | Finish = Ask(max_tokens)
+    if state.reply and not after_summary:
+        step = _after_reply(state, state.reply, max_tokens, check_output)
+    elif not state.unsent_blocks(None) and not state.token and not state.server_calls:
+        # Only a paused turn may end with the model's own words.
+        needs_a_word = after_summary or state.history.last_role == "assistant"
+        step = Ask(max_tokens, notes.GO_ON if needs_a_word else None)
+    if isinstance(step, Finish) or state.limits.turns is None or state.turns_used < state.limits.turns:
+        return step
+
+    if after_summary and not state.reply:  # The request for it broke; its note is in the history.
+        return Ask(max_tokens, summary=True)
+    if state.calls and not state.token:
+        return Ask(max_tokens, None if state.server_calls else notes.SUMMARISE, summary=True)
+    return out_of_turns(state)
+
+
+def _after_reply(state: State, reply: Replied, max_tokens: int, check_output: CheckOutput | None) -> Ask | Finish:
+    times = state.setbacks[reply.verdict]
+    match reply.verdict:
+        case "answer":
+            problem = check_output(state.output_text) if check_output else None
+            if problem is None:
+                return Finish("done")
+            if times >= MAX_OFF_SCHEMA:
+                return Finish("failed", "output", f"the answer does not match the output type: {problem}.")
+            return Ask(max_tokens, notes.BAD_OUTPUT.format(problem=problem), redo="the answer did not match its type")
+        case "empty":
+            if times < MAX_EMPTY:
+                return Ask(max_tokens, None if state.server_calls else notes.EMPTY_REPLY)
+            if check_output:
+                return Finish("failed", "output", "the model gave an empty reply twice.")
+            return Finish("done", "empty")
+        case "cut":
+            if times >= MAX_CUTS:
+                return Finish("stopped", reply.stop_reason, f"{times} replies in a row were cut off.")
+            no_more_room = max_tokens <= state.room or times > 2
+            note = notes.BE_SHORTER if no_more_room and not state.server_calls else None
+            return Ask(max_tokens, note, redo="the reply was cut off")
+        case "cut_text":
+            if times >= MAX_CONTINUED:
+                return Finish("stopped", "max_tokens", f"the answer was still unfinished after {times} replies.")
+            return Ask(max_tokens, notes.CONTINUE_TEXT)
+        case "paused":
+            if times >= MAX_PAUSES:
+                return Finish("stopped", reply.stop_reason, f"the API paused the turn {times} times in a row.")
+            lost_its_token = reply.stop_reason not in ("pause_turn", "compaction") and not state.token
+            return Ask(max_tokens, notes.GO_ON if lost_its_token and not state.server_calls else None)
+        case "off_schema":
+            if times >= MAX_OFF_SCHEMA:
+                return Finish("failed", reply.stop_reason, f"{times} replies in a row broke a strict schema.")
+            return Ask(max_tokens, redo="the reply broke a strict schema")
+        case "halt":
+            return _halted(reply)
+    return Ask(max_tokens)
+
+
+def _halted(reply: Replied) -> Finish:
+    if reply.stop_reason == "refusal":
+        category = (reply.stop_details or {}).get("category") or "no category given"
+        return Finish("failed", "refusal", f"the model refused ({category}); reword the task or use another model.")
+    if reply.stop_reason == "model_context_window_exceeded":
+        return Finish("stopped", "context_window", "the conversation has filled the model's context window.")
+    return Finish("failed", "unknown_stop_reason", f"the model stopped for a reason new to goppi: {reply.stop_reason}.")
+
+
+def cancelled(state: State) -> Finish:
+    assert state.cancelled
+    return Finish("stopped", "cancelled", f"it was cancelled by {state.cancelled.by}.")
+
+
+def denied(reason: str) -> Finish:
+    return Finish("stopped", "denied", f"a hook denied it: {reason.rstrip('.')}.")
+
+
+def out_of_turns(state: State) -> Finish:
+    return Finish("stopped", "turns", f"it reached its limit of {state.limits.turns} turns.")
+
+
+def out_of_time(state: State) -> Finish:
+    return Finish("stopped", "seconds", f"it reached its limit of {state.limits.seconds:g} seconds.")
+
+
+def out_of_money(state: State) -> Finish:
+    held = f", ${state.held:.4f} more is held for broken attempts" if state.held else ""
+    return Finish(
+        "stopped",
+        "usd",
+        f"the next request might pass the cap of ${state.limits.usd:g} (${state.cost:.4f} is spent{held}).",
+    )
