@@ -1,0 +1,148 @@
+"""The default transport, on aiohttp."""
+
+import asyncio
+import atexit
+import os
+import urllib.request
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from yarl import URL
+
+from goppi.claude.failures import Failure
+from goppi.claude.stream import Reader
+from goppi.claude.transport import Transport
+from goppi.core.errors import SetupError
+
+API_VERSION = "2026-10-21"
+_CONNECT_SECONDS = 10
+_LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
+_SMALL_BODY = 96 * 1024
+
+# A session belongs to one event loop, and all agents on that loop share it.
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+_inherited: list[object] = []
+
+
+async def _session() -> aiohttp.ClientSession:
+    loop = asyncio.get_running_loop()
+    if loop not in _sessions:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
+        _sessions[loop] = session, (closer := _close_with_loop(loop, session))
+        await anext(closer)
+    return _sessions[loop][0]
+
+
+async def _close_with_loop(
+    loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
+) -> AsyncGenerator[None, None]:
+    """A loop closes its open generators as it shuts down, which spares users an `async with`."""
+    try:
+        yield
+    finally:
+        _sessions.pop(loop, None)
+        await session.close()
+
+
+@atexit.register
+def _close_remaining() -> None:
+    for loop, (_, closer) in list(_sessions.items()):
+        if not loop.is_closed() and not loop.is_running():
+            loop.run_until_complete(closer.aclose())
+
+
+def _forget_after_fork() -> None:
+    _inherited.append(_sessions.copy())  # Closing them here would break the parent's connections.
+    _sessions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+class _Segments(aiohttp.Payload):
+    """A long history goes to the socket segment by segment, without being copied into one body."""
+
+    _autoclose = True
+
+    def __init__(self, parts: list[bytes]) -> None:
+        super().__init__(parts, content_type="application/json")
+        self._size = sum(map(len, parts))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for part in self._value:
+            await writer.write(part)
+
+
+class HttpTransport(Transport):
+    def __init__(self, base_url: str, api_key: str) -> None:
+        try:
+            base = URL(base_url.strip())
+        except ValueError:
+            base = URL()
+        if base.scheme not in ("http", "https") or not base.host or base.user:
+            raise SetupError("The base URL must look like https://host[:port][/path], with no user name in it.")
+        self._url = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/v1/messages", keep_query=True)
+        self._proxy = _proxy_for(self._url)
+        self.secrets = (api_key,)
+        self._headers = {
+            "authorization": f"Bearer {api_key}",
+            "anthropic-version": API_VERSION,
+            "content-type": "application/json",
+            "user-agent": "goppi",
+        }
+
+    async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
+        session = await _session()
+        try:
+            async with session.post(
+                self._url,
+                data=b"".join(body) if sum(map(len, body)) < _SMALL_BODY else _Segments(body),
+                headers=self._headers | {"anthropic-beta": betas} if betas else self._headers,
+                proxy=self._proxy,
+                timeout=_TIMEOUT,
+                allow_redirects=False,  # The key goes to the base URL and nowhere else.
+            ) as response:
+                reader.begin(response.status, response.headers)
+                content = response.content
+                while not reader.complete and (chunk := await content.readany()):
+                    reader.feed(chunk)
+                if not content.is_eof():
+                    with suppress(TimeoutError, aiohttp.ClientError):
+                        await asyncio.wait_for(content.wait_eof(), _LINGER_SECONDS)
+        except (aiohttp.ClientError, OSError) as error:
+            # aiohttp's errors hold the request's headers, so none of them may be chained to ours.
+            unsent = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError
+            cause = f"{error.status} {error.message}" if isinstance(error, aiohttp.ClientResponseError) else error
+            failure = Failure(
+                "connection",
+                f"{self._url.host_port_subcomponent}: {type(error).__name__}: {cause}",
+                retryable=not isinstance(error, aiohttp.ClientConnectorCertificateError),
+                sent=not isinstance(error, unsent),
+            )
+        else:
+            return
+        raise failure
+
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+
+
+def _proxy_for(url: URL) -> URL | None:
+    """Read once: aiohttp's own `trust_env` asks a thread on every request."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    if proxy.startswith("socks"):
+        raise SetupError("A SOCKS proxy is set, which needs client=anthropic.AsyncAnthropic(); or set NO_PROXY.")
+    return URL(proxy if "://" in proxy else f"http://{proxy}")

@@ -1,0 +1,84 @@
+"""What each model accepts."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
+DEFAULT_MODEL = "claude-sonnet-5-6"
+EFFORTS: tuple[Effort, ...] = ("low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(frozen=True)
+class StrictLimits:
+    """Per request, over all strict schemas."""
+
+    tools: int = 20
+    optional: float = 24
+    unions: float = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    """The defaults describe a model that is newer than this table: it gets what the user asks for."""
+
+    known: bool = False
+    window: int = 1_000_000
+    max_output: int = 128_000
+    efforts: tuple[Effort, ...] = EFFORTS
+    thinking: Literal["adaptive", "budget"] = "adaptive"
+    thinking_off: Literal["disabled", "between_tools"] | None = "disabled"  # None: always on.
+    off_at_any_effort: bool = True  # Else not with xhigh or max.
+    forced_choice: bool = True
+    binds_thinking: bool = False
+    system_role: bool = True
+    task_budget: bool = True
+    strict: StrictLimits = StrictLimits()
+    min_cached: int = 512  # Tokens; a shorter prefix is silently not cached.
+
+
+_KNOWN = Model(known=True)
+_ALWAYS_THINKS = replace(_KNOWN, thinking_off=None)
+_BINDS = replace(_ALWAYS_THINKS, forced_choice=False, binds_thinking=True)
+_V5_6 = replace(_BINDS, strict=StrictLimits(256, float("inf"), float("inf")))
+_V4_6 = replace(_KNOWN, efforts=("low", "medium", "high", "max"), system_role=False, task_budget=False, min_cached=4096)
+_V4_5 = replace(_V4_6, window=200_000, max_output=64_000, thinking="budget")
+
+MODELS = {
+    "claude-opus-5-6": _V5_6,
+    "claude-sonnet-5-6": _V5_6,
+    "claude-fable-5-2": _BINDS,
+    "claude-mythos-5-2": _BINDS,
+    "claude-fable-5-1": _BINDS,
+    "claude-opus-5-5": _BINDS,
+    "claude-sonnet-5-5": replace(_BINDS, thinking_off="between_tools", off_at_any_effort=False),
+    "claude-haiku-5-5": replace(_KNOWN, off_at_any_effort=False, binds_thinking=True),
+    "claude-fable-5": _ALWAYS_THINKS,
+    "claude-opus-5": replace(_KNOWN, off_at_any_effort=False),
+    "claude-sonnet-5": replace(_KNOWN, system_role=False, task_budget=False, min_cached=1024),
+    "claude-opus-4-8": replace(_KNOWN, min_cached=1024),
+    "claude-opus-4-7": replace(_KNOWN, system_role=False, min_cached=2048),
+    "claude-opus-4-6": _V4_6,
+    "claude-sonnet-4-6": replace(_V4_6, min_cached=1024),
+    "claude-opus-4-5": replace(_V4_5, efforts=("low", "medium", "high")),
+    "claude-haiku-4-5": replace(_V4_5, efforts=()),
+}
+_RETIRED = re.compile(r"claude-(3-.*|sonnet-4(-0|-5)?|opus-4(-0|-1)?)")
+_PLAIN_ID = re.compile(r"claude-[a-z0-9-]+?(?=(-\d{8}|-latest|-v\d)?($|[@:]|-v\d))")
+
+
+def plain_id(model_id: str) -> str:
+    """The id without a date, or a cloud's prefix and version."""
+    match = _PLAIN_ID.search(model_id)
+    return match[0] if match else model_id
+
+
+@lru_cache(maxsize=256)
+def lookup(model_id: str) -> Model:
+    return MODELS.get(plain_id(model_id), Model())
+
+
+def is_retired(model_id: str) -> bool:
+    """On the Claude API. The clouds set their own dates, so this explains a 404 and forbids nothing."""
+    return bool(_RETIRED.fullmatch(plain_id(model_id)))

@@ -1,0 +1,159 @@
+"""What a request cost, and the most that one can cost. Rates come from genai-prices, offline."""
+
+import time
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+from goppi.claude.models import plain_id
+from goppi.core.entries import Usage
+from goppi.core.errors import SetupError
+from goppi.core.values import Json
+
+_DAY = 86_400
+_US_ONLY = 1.1
+_PRICE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """US dollars per million tokens, and per web search. Cache rates default to the usual multiples of `input`."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    web_search: float = 0.01
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if (rate := getattr(self, field.name)) is not None and not 0 <= rate < float("inf"):
+                raise SetupError(f"Rates({field.name}={rate!r}): give US dollars, zero or more")
+
+    def write_rate(self, *, one_hour: bool) -> float:
+        rate = self.cache_write_1h if one_hour else self.cache_write
+        return self.input * (2 if one_hour else 1.25) if rate is None else rate
+
+    def cost(self, usage: Usage) -> float:
+        tokens = (
+            usage.input * self.input
+            + usage.output * self.output
+            + usage.cache_read * (self.input / 10 if self.cache_read is None else self.cache_read)
+            + (usage.cache_write - usage.cache_write_1h) * self.write_rate(one_hour=False)
+            + usage.cache_write_1h * self.write_rate(one_hour=True)
+        )
+        return tokens / 1e6 + usage.web_searches * self.web_search
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """A model's rates by prompt size. A prompt past a tier's start pays that tier's rates for everything."""
+
+    tiers: tuple[tuple[int, Rates], ...]  # Dearest first; the last starts below zero.
+    estimated: bool = False
+
+    def rates(self, prompt_tokens: int) -> Rates:
+        for start, rates in self.tiers:
+            if prompt_tokens > start:
+                return rates
+        raise AssertionError("no tier")
+
+
+@lru_cache(maxsize=256)
+def _listed(model_id: str, day: int, fast: bool) -> Tariff | None:
+    from genai_prices.data_snapshot import get_snapshot  # A tenth of a second, which only a run should pay.
+
+    providers = {provider.id: provider for provider in get_snapshot().providers}
+    model = providers["aws"].find_model(model_id) if "anthropic." in model_id else None
+    model = model or providers["anthropic"].find_model(plain_id(model_id))
+    if model is None:
+        return None
+    price = model.get_prices(datetime.fromtimestamp(day * _DAY, UTC), {"speed": "fast"} if fast else None)
+    columns = [getattr(price, key) for key in _PRICE_KEYS]
+    starts = {-1} | {tier.start for column in columns for tier in getattr(column, "tiers", ())}
+    search = float(price.web_searches_kcount or 10) / 1000  # type: ignore[arg-type]
+
+    def rates(start: int) -> Rates:
+        at_tier: list[Any] = [_rate_past(column, start) for column in columns]
+        return Rates(*at_tier, web_search=search)  # type: ignore[misc]
+
+    return Tariff(tuple((start, rates(start)) for start in sorted(starts, reverse=True)))
+
+
+def _rate_past(price: Any, start: int) -> float | None:
+    if hasattr(price, "tiers"):
+        price = next((tier.price for tier in reversed(price.tiers) if tier.start <= start), price.base)
+    return None if price is None else float(price)
+
+
+@lru_cache(maxsize=2)
+def _dearest(day: int) -> Tariff:
+    """An unknown model is never free."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    models = get_snapshot().find_provider(None, "anthropic", None).models
+    tariffs = filter(None, (_listed(model.id, day, False) for model in models))
+    dearest = max((tariff.tiers[0][1] for tariff in tariffs), key=lambda rates: rates.output)
+    return Tariff(((-1, dearest),), estimated=True)
+
+
+def tariff(model_id: str, *, at: float | None = None, fast: bool = False) -> Tariff:
+    day = int((time.time() if at is None else at) // _DAY)
+    return _listed(model_id, day, fast) or _dearest(day)
+
+
+def read_usage(usage: Json) -> Usage:
+    searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
+    one_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    return Usage(
+        usage.get("input_tokens") or 0,
+        usage.get("output_tokens") or 0,
+        usage.get("cache_read_input_tokens") or 0,
+        max(usage.get("cache_creation_input_tokens") or 0, one_hour),
+        one_hour,
+        searches,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    usage: Usage
+    cost: float
+    estimated: bool
+    context_tokens: int
+
+
+@dataclass(frozen=True)
+class Pricer:
+    """Prices the requests for one model, at the user's own rates if there are any."""
+
+    model: str
+    own: Rates | None = None
+
+    def tariff(self, model: str | None = None, *, fast: bool = False) -> Tariff:
+        if self.own and model in (None, self.model):
+            return Tariff(((-1, self.own),))
+        return tariff(model or self.model, fast=fast)
+
+    def bill(self, reported: Json) -> Bill:
+        """From a reply's `usage`. Its totals leave out compaction and other models, so iterations come first."""
+        fast = reported.get("speed") == "fast"
+        parts = reported.get("iterations") or [reported]
+        total, cost, estimated, context = Usage(), 0.0, False, 0
+        for part in parts:
+            usage, prices = read_usage(part), self.tariff(part.get("model"), fast=fast)
+            total += usage
+            cost += prices.rates(usage.prompt).cost(usage)
+            estimated |= prices.estimated
+            if part.get("type", "message") in ("message", "fallback_message"):
+                context = usage.prompt + usage.output
+        if searches := max(0, read_usage(reported).web_searches - total.web_searches):
+            total += Usage(web_searches=searches)
+            cost += searches * self.tariff().rates(0).web_search
+        return Bill(total, cost * geo_factor(reported), estimated, context)
+
+
+def geo_factor(request_or_usage: Json) -> float:
+    return _US_ONLY if request_or_usage.get("inference_geo") == "us" else 1

@@ -1,0 +1,194 @@
+"""From a response's bytes, split anywhere, to one whole message or a `Failure`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from goppi.claude.failures import Failure, api_failure
+from goppi.core.values import Json, decode
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Reader:
+    """A transport calls `begin` and then `feed`; `finish` gives the message.
+
+    Blocks are kept by index, since some servers overlap them. `on_call` gets each `tool_use` block,
+    in order, once it has stopped, with whether its arguments are surely whole.
+    """
+
+    def __init__(
+        self,
+        on_text: Callable[[str], None] | None = None,
+        on_thinking: Callable[[str], None] | None = None,
+        on_call: Callable[[Json, bool], None] = _ignore,
+    ) -> None:
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.message: Json = {}
+        self.malformed: dict[str, str] = {}  # By call id, arguments that are not a JSON object.
+        self.complete = False
+        self.received = 0  # Bytes.
+        self._on_text, self._on_thinking, self._on_call = on_text, on_thinking, on_call
+        self._streaming = False
+        self._buffer: list[bytes] = []
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[int, dict[str, list[str]]] = {}  # Of each open block, by field.
+        self._unannounced: dict[int, bool | None] = {}  # Calls; None until the block stops.
+
+    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
+        self._streaming = status == 200 and "event-stream" in headers.get("content-type", "event-stream")
+
+    def feed(self, chunk: bytes) -> None:
+        self.received += len(chunk)
+        if self.received > MAX_RESPONSE_BYTES:
+            raise Failure("broken_stream", "the response is over 256 MB", retryable=False)
+        if self._streaming:
+            chunk = chunk.replace(b"\r", b"")  # JSON has no raw CR, so any is part of a line end.
+        self._buffer.append(chunk)
+        if self._streaming and b"\n" in chunk:
+            *frames, rest = b"".join(self._buffer).split(b"\n\n")
+            self._buffer = [rest] if rest else []
+            self._read(frames)
+
+    def finish(self) -> Json:
+        rest = b"".join(self._buffer)
+        if not self._streaming:
+            self._read_whole(rest)
+        elif not self.complete:
+            if b"message_stop" not in rest and b'"error"' not in rest:
+                raise Failure("broken_stream", "the stream ended before message_stop")
+            self._read([rest])  # A server may leave out the last blank line.
+        if not self.is_whole:
+            raise Failure("broken_stream", "the stream ended without a stop reason")
+        return self.message
+
+    @property
+    def is_whole(self) -> bool:
+        return self.complete and bool(self.message.get("stop_reason"))
+
+    @property
+    def generated(self) -> int:
+        """The bytes of content seen so far."""
+        return len(msgspec.json.encode([self._blocks, self._pieces])) if self._blocks else 0
+
+    def _read_whole(self, body: bytes) -> None:
+        try:
+            value = msgspec.json.decode(body, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            value = {"message": body[:300].decode(errors="replace") or "no details"}
+        if self.status != 200 or value.get("type") == "error":
+            raise api_failure(self.status, self.headers, value)
+        if value.get("type") != "message":
+            raise Failure("api_error", "the server's answer is not a message; check the base URL", retryable=False)
+        self.message, self.complete = value, True
+
+    def _read(self, frames: list[bytes]) -> None:
+        try:
+            for frame in frames:
+                try:
+                    event = decode(frame.partition(b"data:")[2])
+                except msgspec.DecodeError:  # Comments, or data over several lines.
+                    data = b"\n".join(line[5:] for line in frame.split(b"\n") if line.startswith(b"data:"))
+                    if self.complete or not data.strip():
+                        continue
+                    event = decode(data)
+                if event["type"] == "content_block_delta":
+                    self._add(event["index"], event["delta"])
+                else:
+                    self._handle(event)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise Failure("broken_stream", f"a malformed event ({type(error).__name__}: {error})") from None
+
+    def _add(self, index: int, delta: Json) -> None:
+        match delta["type"]:
+            case "text_delta":
+                self._pieces[index]["text"].append(text := delta["text"])
+                if self._on_text:
+                    self._on_text(text)
+            case "input_json_delta":
+                self._pieces[index]["input"].append(delta["partial_json"])
+            case "thinking_delta":
+                self._pieces[index]["thinking"].append(text := delta["thinking"])
+                if self._on_thinking:
+                    self._on_thinking(text)
+            case "citations_delta":
+                block = self._blocks[index]
+                block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+            case "signature_delta" | "compaction_delta":
+                self._blocks[index] |= {name: value for name, value in delta.items() if name != "type"}
+            case _:  # New to goppi. Every delta so far extends its text fields, and sets the rest.
+                for name, value in delta.items():
+                    if not isinstance(value, str):
+                        self._blocks[index][name] = value
+                    elif name != "type":
+                        self._pieces[index][name].append(value)
+
+    def _handle(self, event: Json) -> None:
+        match event["type"]:
+            case "content_block_start":
+                index, block = event["index"], event["content_block"]
+                self._blocks[index], self._pieces[index] = block, defaultdict(list)
+                if block["type"] == "tool_use":
+                    self._unannounced[index] = None
+                elif block["type"] == "text" and block.setdefault("text", "") and self._on_text:
+                    self._on_text(block["text"])
+            case "content_block_stop":
+                self._stop(event["index"], incomplete=bool(event.get("incomplete")))
+            case "message_start":
+                self.message = event["message"]
+                self.message["usage"] = self.message.get("usage") or {}
+            case "message_delta":
+                # Counts are cumulative: replace, never add.
+                usage = event.get("usage") or {}
+                self.message["usage"] |= {name: count for name, count in usage.items() if count is not None}
+                self.message |= event["delta"]
+            case "message_stop":
+                for index in list(self._pieces):
+                    self._stop(index, incomplete=False)
+                self.message["content"] = [self._blocks[index] for index in sorted(self._blocks)]
+                ids = [block["id"] for block in self.message["content"] if block["type"] == "tool_use"]
+                if len(ids) != len(set(ids)):
+                    raise ValueError("two tool calls share an id")
+                self.complete = True
+            case "error":
+                raise api_failure(200, self.headers, event)
+
+    def _stop(self, index: int, *, incomplete: bool) -> None:
+        block, whole = self._blocks[index], False
+        for name, pieces in self._pieces.pop(index).items():
+            text = "".join(pieces)
+            if name != "input":
+                block[name] = (block.get(name) or "") + text
+            elif text.strip():
+                whole = self._parse_input(block, text)
+        if incomplete:
+            del self._blocks[index]
+            self._unannounced.pop(index, None)
+        elif index in self._unannounced:
+            block["id"], block["name"] = str(block["id"]), str(block["name"])
+            block.setdefault("input", {})
+            self._unannounced[index] = whole  # No arguments at all is also how a call looks when it is cut early.
+        for first, is_whole in list(self._unannounced.items()):
+            if is_whole is None:
+                break
+            del self._unannounced[first]
+            self._on_call(self._blocks[first], is_whole)
+
+    def _parse_input(self, block: Json, text: str) -> bool:
+        try:
+            block["input"] = _decode_object(text)
+        except (msgspec.DecodeError, RecursionError):
+            self.malformed[block["id"]] = text
+            return False
+        return True
+
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode

@@ -1,0 +1,50 @@
+"""How a request travels: bytes in; status, headers and bytes out. All logic sits above, once."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from goppi.claude.stream import Reader
+from goppi.core.errors import SetupError
+
+_SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
+
+
+class Transport(ABC):
+    secrets: tuple[str, ...] = ()
+
+    @abstractmethod
+    async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
+        """Make one attempt and pass the response to `reader`. Raise `Failure` if the connection fails."""
+
+    def redact(self, value: Any) -> Any:
+        """A JSON value without this transport's credentials."""
+        if isinstance(value, str):
+            for secret in self.secrets:
+                if len(secret) >= _SHORTEST_SECRET:
+                    value = value.replace(secret, "[redacted]")
+        elif isinstance(value, list):
+            return [self.redact(item) for item in value]
+        elif isinstance(value, dict):
+            return {key: self.redact(item) for key, item in value.items()}
+        return value
+
+
+def connect(client: object, base_url: str | None, api_key: str | None) -> Transport:
+    """Each transport is imported only when it is used: both stand on slow imports."""
+    if isinstance(client, Transport):
+        return client
+    if client is not None:
+        from goppi.claude.sdk import SdkTransport
+
+        return SdkTransport(client)
+    from goppi.claude.http import HttpTransport
+
+    if api_key is None:
+        api_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN") or ""
+    api_key = api_key.strip()
+    if not api_key:
+        raise SetupError("No API key: set ANTHROPIC_API_KEY, or pass api_key= or client= to the Agent.")
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise SetupError("The API key has a character that no key has; copy it again.")
+    return HttpTransport(base_url or os.environ.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com", api_key)

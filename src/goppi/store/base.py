@@ -1,0 +1,102 @@
+"""What the runtime needs of a store. Methods block; the runtime keeps them off the event loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from goppi.core.entries import Entry, Started, Status
+from goppi.core.run import Run
+from goppi.core.state import State
+
+
+class Summary(Struct, frozen=True):
+    """A row of the list of runs. The journal is the truth; this is kept beside it for speed."""
+
+    id: str
+    agent: str
+    model: str
+    status: Status
+    reason: str | None
+    turns: int
+    cost: float
+    started_at: float
+    updated_at: float
+    prompt: str
+
+
+@dataclass(slots=True)
+class Append:
+    """One atomic addition to a journal, made only if `token` holds the run and `seq` entries precede it."""
+
+    run_id: str
+    token: str
+    seq: int
+    entries: list[bytes]
+    at: float
+    totals: tuple[Status, str | None, int, float] | None = None  # Status, reason, turns and cost, if any changed.
+    creates: tuple[Started, str] | None = None  # With the start of the prompt, for the list.
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    taken: list[str] = field(default_factory=list)  # Keys of the inbox messages among the entries.
+    releases: bool = False
+    durable: bool = False  # Must survive a power cut, and not only the end of the process.
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    inherited: list[Entry]  # From the runs that this one builds on.
+    entries: list[Entry]
+    inbox: dict[str, Entry]
+    held: bool  # A live process is advancing it.
+
+    def state(self) -> State:
+        """As it will be once the inbox has been taken."""
+        return State([*self.inherited, *self.entries, *self.inbox.values()])
+
+    def snapshot(self, parse: Callable[[str], Any] | None = None) -> Run[Any]:
+        return self.state().snapshot(parse, abandoned=not self.held)
+
+
+CANCEL = "cancel"  # How the inbox key of a cancel begins.
+
+
+class Store(Protocol):
+    location: str
+
+    def new_token(self) -> str:
+        """A token counts as alive until it is dropped or its process ends."""
+
+    def drop_token(self, token: str) -> None: ...
+
+    def claim(self, run_id: str, token: str) -> None:
+        """Raises `Conflict` if a live token holds the run."""
+
+    def release(self, run_id: str, token: str) -> None: ...
+
+    def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
+        """One commit. For each: whether a cancel waits in its inbox, or why it was refused."""
+
+    def append_now(self, append: Append) -> bool | None:
+        """As `append`, if that is possible without waiting for a lock or a disk; else None."""
+
+    def post(self, run_id: str, key: str, message: Entry) -> None:
+        """Leave a message for the run's holder. Raises `Conflict` if `key` was ever used for this run."""
+
+    def inbox(self, run_id: str) -> dict[str, Entry]: ...
+
+    def cancelled_runs(self) -> list[str]:
+        """Those with a cancel in their inbox."""
+
+    def load(self, run_id: str) -> Stored: ...
+
+    def blob(self, digest: str) -> bytes: ...
+
+    def runs(self, *, agent: str | None = None, status: str | None = None) -> Iterator[Summary]:
+        """Newest first. A run whose holder died is given as stopped and interrupted."""
+
+    def resolve(self, prefix: str) -> str:
+        """The id of the one run that has it, or begins with it."""
+
+    def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
+        """Delete for good these runs, or all that ended before a time and that no other run builds on."""

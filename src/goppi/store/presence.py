@@ -1,0 +1,75 @@
+"""Whether the holder of a run is alive, known at once and without leases.
+
+A process keeps a lock on a file of its own, which the system lets go however the process ends. That
+holds across containers and reboots, where a process id does not. SQLite supplies the portable lock.
+"""
+
+import itertools
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from contextlib import closing, suppress
+from pathlib import Path
+
+
+class Presence:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._name = ""
+        self._tokens: set[str] = set()
+        self._counter = itertools.count()
+        self._lock = threading.Lock()
+
+    def new_token(self) -> str:
+        with self._lock:
+            self._name = self._name or self._announce()
+        token = f"{self._name}/{next(self._counter)}"
+        self._tokens.add(token)
+        return token
+
+    def drop_token(self, token: str) -> None:
+        self._tokens.discard(token)
+
+    def is_alive(self, token: str | None) -> bool:
+        if token is None:
+            return False
+        name = token.partition("/")[0]
+        if name == self._name or self._folder is None:
+            return token in self._tokens
+        return _is_locked(self._folder / name)
+
+    def sweep(self) -> None:
+        """Remove what killed processes left behind."""
+        for file in self._folder.glob("*-*") if self._folder else ():
+            # A new file is not locked yet.
+            with suppress(OSError):
+                if time.time() - file.stat().st_mtime > 60 and not _is_locked(file):
+                    file.unlink()
+
+    def _announce(self) -> str:
+        name = f"{os.getpid()}-{os.urandom(6).hex()}"
+        if self._folder:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self.sweep()
+            db = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)
+            db.execute("PRAGMA journal_mode = OFF")
+            db.execute("BEGIN EXCLUSIVE")
+            weakref.finalize(self, _withdraw, db, self._folder / name, os.getpid())
+        return name
+
+
+def _is_locked(file: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)) as db:
+            db.execute("PRAGMA schema_version")
+    except sqlite3.OperationalError as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY or file.exists()  # Unreadable is not dead.
+    return False
+
+
+def _withdraw(db: sqlite3.Connection, file: Path, pid: int) -> None:
+    if pid == os.getpid():  # Not in a forked child.
+        db.close()
+        file.unlink(missing_ok=True)

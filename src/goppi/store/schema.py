@@ -1,0 +1,77 @@
+"""The SQLite file: how it is recognised, made and brought up to date."""
+
+import os
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from goppi.core.errors import StoreError
+
+APPLICATION_ID = int.from_bytes(b"gppi")
+
+# MIGRATIONS[n] takes a file from version n to n + 1. Never edit one that has been released.
+MIGRATIONS: list[list[str]] = [
+    [
+        """CREATE TABLE runs (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            agent TEXT NOT NULL,
+            model TEXT NOT NULL,
+            status TEXT NOT NULL,
+            reason TEXT,
+            turns INTEGER NOT NULL,
+            cost REAL NOT NULL,
+            started_at REAL NOT NULL,
+            updated_at REAL NOT NULL,
+            prompt TEXT NOT NULL,
+            base TEXT,
+            holder TEXT
+        )""",
+        "CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL",
+        # position = runs.number << 24 | sequence number: one B-tree, so an append writes one page less.
+        "CREATE TABLE entries (position INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+        "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        "CREATE TABLE blob_uses (run INTEGER, digest TEXT, PRIMARY KEY (run, digest)) WITHOUT ROWID",
+        # A message stays after it has been taken, without its data, so that its key counts only once.
+        "CREATE TABLE inbox (run INTEGER NOT NULL, key TEXT NOT NULL, data BLOB, UNIQUE (run, key))",
+        "CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL",
+    ],
+]
+
+
+def create_private(path: Path) -> None:
+    """Journals hold customers' data: only their user may read them, and git ignores goppi's own folder."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.parent.name == ".goppi":
+        with suppress(FileExistsError), (path.parent / ".gitignore").open("x", encoding="utf-8") as file:
+            file.write("*\n")
+    # O_EXCL also matters for another reason: closing an existing file would drop SQLite's locks on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def check(db: sqlite3.Connection, location: str) -> int:
+    """The file's version. Reads only, so that a file that is refused stays as it was."""
+    query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    application, version, tables = db.execute(query).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise StoreError(f"{location} is some other program's database; give goppi a file of its own.")
+    if version > len(MIGRATIONS):
+        raise StoreError(f"{location} was written by a newer goppi (format {version}); upgrade goppi to open it.")
+    return int(version)
+
+
+def check_file(path: Path) -> None:
+    """Read-only: on closing, a connection that may write would fold a stranger's WAL into the file."""
+    mode = "ro" if Path(f"{path}-wal").exists() else "rw"  # A read-only one would leave a new WAL behind.
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=30)) as db:
+        check(db, str(path))
+
+
+def migrate(db: sqlite3.Connection, location: str) -> None:
+    """Inside a write transaction, so that two processes cannot both do it, and a crash undoes it."""
+    for migration in MIGRATIONS[check(db, location) :]:
+        for statement in migration:
+            db.execute(statement)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

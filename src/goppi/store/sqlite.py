@@ -1,0 +1,255 @@
+"""The store on SQLite, for any number of processes on one host."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from goppi.core.entries import Entry, Started, decode_entry
+from goppi.core.errors import Conflict, NotFound, StoreError
+from goppi.core.values import encode
+from goppi.store import schema
+from goppi.store.base import CANCEL, Append, Stored, Summary
+from goppi.store.connection import Database
+from goppi.store.presence import Presence
+
+_SEQ_BITS = 24
+_MAX_ENTRIES = 1 << _SEQ_BITS
+_PAGE = 200
+_IS_CANCEL = f"data IS NOT NULL AND key LIKE '{CANCEL}%'"
+_GATE = f"""SELECT number, holder,
+    (SELECT max(position) FROM entries WHERE position < (number + 1) << {_SEQ_BITS}) - (number << {_SEQ_BITS}) + 1,
+    EXISTS (SELECT 1 FROM inbox WHERE run = number AND {_IS_CANCEL})
+    FROM runs WHERE id = ?"""
+
+_open: "weakref.WeakValueDictionary[tuple[int, int, int], SqliteStore]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
+    """All of a process's agents share one store for each file."""
+    try:
+        with _opening:
+            if create:
+                schema.create_private(path)
+            elif not path.exists():
+                raise NotFound(f"There is no store at {path}; give --store or set GOPPI_STORE.")
+            file = path.stat()
+            if (store := _open.get(key := (os.getpid(), file.st_dev, file.st_ino))) is None:
+                schema.check_file(path)
+                store = _open[key] = SqliteStore(path)
+            return store
+    except (OSError, sqlite3.Error) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StoreError(
+            f"Cannot open the store {path} ({cause}); choose another with store= or GOPPI_STORE."
+        ) from None
+
+
+class SqliteStore:
+    def __init__(self, path: Path | None) -> None:
+        self._database = Database(path)
+        self._presence = Presence(path and Path(f"{path}-holders"))
+        self.location = self._database.location
+        self.drop_token = self._presence.drop_token
+
+    def new_token(self) -> str:
+        try:
+            return self._presence.new_token()
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"Cannot write beside the store {self.location} ({error}); choose another.") from None
+
+    def claim(self, run_id: str, token: str) -> None:
+        with self._database.writing() as db:
+            number, holder = self._find(db, run_id)
+            if self._presence.is_alive(holder):
+                raise Conflict(f"Run {run_id} is being advanced by process {holder.partition('-')[0]}.")
+            db.execute("UPDATE runs SET holder = ? WHERE number = ?", (token, number))
+
+    def release(self, run_id: str, token: str) -> None:
+        with self._database.writing() as db:
+            db.execute("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", (run_id, token))
+
+    def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
+        results: list[bool | Exception] = []
+        with self._database.writing(durable=any(a.durable for a in batch), size=sum(map(_size, batch))) as db:
+            for append in batch:
+                try:
+                    results.append(_append(db, append))
+                except Conflict as refusal:  # Raised before anything is written.
+                    results.append(refusal)
+        return results
+
+    def append_now(self, append: Append) -> bool | None:
+        if append.durable or not self._database.begin_now(_size(append)):
+            return None
+        try:
+            with self._database.writer as db:
+                return _append(db, append)
+        except sqlite3.Error:
+            return None  # Rolled back; `append` will try again and say what is wrong.
+        finally:
+            self._database.end_now()
+
+    def post(self, run_id: str, key: str, message: Entry) -> None:
+        with self._database.writing(durable=True) as db:
+            row = self._find(db, run_id)[0], key, encode(message)
+            if not db.execute("INSERT OR IGNORE INTO inbox VALUES (?, ?, ?)", row).rowcount:
+                raise Conflict(f"That call of run {run_id} has been decided already.")
+
+    def inbox(self, run_id: str) -> dict[str, Entry]:
+        with self._database.reading() as db:
+            return self._inbox(db, self._find(db, run_id)[0])
+
+    def cancelled_runs(self) -> list[str]:
+        with self._database.reading() as db:
+            return [
+                row[0] for row in db.execute(f"SELECT id FROM inbox CROSS JOIN runs ON number = run AND {_IS_CANCEL}")
+            ]
+
+    def load(self, run_id: str) -> Stored:
+        with self._database.reading() as db:
+            number, holder = self._find(db, run_id)
+            chain = [self._entries(db, number, _MAX_ENTRIES)]
+            while isinstance(first := chain[-1][0], Started) and first.base:
+                chain.append(self._entries(db, self._find(db, first.base.run_id)[0], first.base.length))
+            inbox = self._inbox(db, number)
+        held = self._presence.is_alive(holder)
+        if holder and not held:  # Dead, unless it let go just after we read.
+            with self._database.reading() as db:
+                moved_on = self._find(db, run_id)[1] != holder
+            if moved_on:
+                return self.load(run_id)
+        return Stored([entry for entries in chain[:0:-1] for entry in entries], chain[0], inbox, held)
+
+    def blob(self, digest: str) -> bytes:
+        with self._database.reading() as db:
+            data: bytes = db.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()[0]
+            return data
+
+    def runs(self, *, agent: str | None = None, status: str | None = None) -> Iterator[Summary]:
+        query = f"""SELECT number, holder, {", ".join(Summary.__struct_fields__)} FROM runs
+            WHERE number < :below AND agent = coalesce(:agent, agent)
+            AND status IN (coalesce(:status, status), 'running') ORDER BY number DESC LIMIT {_PAGE}"""
+        below = 1 << 62
+        while True:
+            with self._database.reading() as db:
+                rows = db.execute(query, {"below": below, "agent": agent, "status": status}).fetchall()
+            for below, holder, *columns in rows:  # noqa: B007
+                run = Summary(*columns)
+                if run.status == "running" and not self._presence.is_alive(holder):
+                    run = msgspec.structs.replace(run, status="stopped", reason="interrupted")
+                if status in (None, run.status):
+                    yield run
+            if len(rows) < _PAGE:
+                return
+
+    def resolve(self, prefix: str) -> str:
+        with self._database.reading() as db:
+            query = "SELECT id FROM runs WHERE id >= ? ORDER BY id LIMIT 2"
+            found: list[str] = [row[0] for row in db.execute(query, (prefix,)) if row[0].startswith(prefix)]
+        if not found or not prefix:
+            raise NotFound(f"There is no run {prefix} in {self.location}.")
+        if len(found) > 1 and found[0] != prefix:
+            raise NotFound(f"Several runs begin with {prefix}; give more of the id.")
+        return found[0]
+
+    def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
+        with self._database.writing(durable=True) as db:
+            doomed = {run_id: self._find(db, run_id) for run_id in run_ids}
+            old = db.execute(
+                "SELECT id, number, holder FROM runs WHERE updated_at < ? AND status != 'waiting'", [before]
+            )
+            doomed |= {run_id: (number, holder) for run_id, number, holder in old}
+            # Newest first: a run's heirs are newer than it is, so their fate is known by then.
+            for run_id, (_, holder) in sorted(doomed.items(), key=lambda item: -item[1][0]):
+                heirs = [h for (h,) in db.execute("SELECT id FROM runs WHERE base = ?", [run_id]) if h not in doomed]
+                if heirs or self._presence.is_alive(holder):
+                    if run_id in run_ids:
+                        why = f"run {heirs[0]} builds on it; prune both" if heirs else "it is running; cancel it first"
+                        raise Conflict(f"Run {run_id} was not deleted: {why}.")
+                    del doomed[run_id]
+            numbers = [(number,) for number, _ in doomed.values()]
+            spans = [_span(number, _MAX_ENTRIES) for (number,) in numbers]
+            db.executemany("DELETE FROM entries WHERE position >= ? AND position < ?", spans)
+            db.executemany("DELETE FROM inbox WHERE run = ?", numbers)
+            db.executemany("DELETE FROM blob_uses WHERE run = ?", numbers)
+            db.executemany("DELETE FROM runs WHERE number = ?", numbers)
+            db.execute("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM blob_uses)")
+        if doomed:
+            self._database.erase_freed()
+        return list(doomed)
+
+    def _find(self, db: sqlite3.Connection, run_id: str) -> tuple[int, Any]:
+        if row := db.execute("SELECT number, holder FROM runs WHERE id = ?", (run_id,)).fetchone():
+            return row[0], row[1]
+        raise NotFound(f"There is no run {run_id} in {self.location}.")
+
+    def _entries(self, db: sqlite3.Connection, number: int, length: int) -> list[Entry]:
+        query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
+        return [self._decode(data) for (data,) in db.execute(query, _span(number, length))]
+
+    def _inbox(self, db: sqlite3.Connection, number: int) -> dict[str, Entry]:
+        rows = db.execute("SELECT key, data FROM inbox WHERE run = ? AND data IS NOT NULL ORDER BY rowid", (number,))
+        return {key: self._decode(data) for key, data in rows}
+
+    def _decode(self, data: bytes) -> Entry:
+        try:
+            entry: Entry = decode_entry(data)
+        except msgspec.DecodeError as error:
+            raise StoreError(f"An entry in {self.location} is damaged, or from a newer goppi: {error}.") from None
+        return entry
+
+
+def _span(number: int, length: int) -> tuple[int, int]:
+    return number << _SEQ_BITS, (number << _SEQ_BITS) + length
+
+
+def _size(append: Append) -> int:
+    return sum(map(len, append.entries))
+
+
+def _append(db: sqlite3.Connection, append: Append) -> bool:
+    row = db.execute(_GATE, (append.run_id,)).fetchone()
+    if append.creates:
+        if row:
+            raise Conflict(f"Run {append.run_id} has just been started by someone else.")
+        number, cancelled = _create(db, append, *append.creates), False
+    elif not row or row[1:3] != (append.token, append.seq):
+        raise Conflict(f"Run {append.run_id} is no longer held by this process.")
+    elif append.seq + len(append.entries) >= _MAX_ENTRIES:
+        raise Conflict(f"Run {append.run_id} has the most entries that a journal can hold.")
+    else:
+        number, cancelled = row[0], row[3]
+    position = (number << _SEQ_BITS) + append.seq
+    db.executemany("INSERT INTO entries VALUES (?, ?)", enumerate(append.entries, position))
+    for digest, data in append.blobs.items():
+        db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
+        db.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", (number, digest))
+    for key in append.taken:
+        db.execute("UPDATE inbox SET data = NULL WHERE run = ? AND key = ?", (number, key))
+    if append.totals:
+        db.execute(
+            "UPDATE runs SET status = ?, reason = ?, turns = ?, cost = ?, updated_at = ? WHERE number = ?",
+            (*append.totals, append.at, number),
+        )
+    if append.releases:
+        db.execute("UPDATE runs SET holder = NULL WHERE number = ?", (number,))
+    return bool(cancelled) and not append.taken
+
+
+def _create(db: sqlite3.Connection, append: Append, started: Started, prompt: str) -> int:
+    base = started.base.run_id if started.base else None
+    if base and not db.execute("SELECT 1 FROM runs WHERE id = ?", (base,)).fetchone():
+        raise Conflict(f"Run {base} has just been deleted.")
+    number = db.execute(
+        "INSERT INTO runs VALUES (NULL, ?, ?, ?, 'running', NULL, 0, 0, ?, ?, ?, ?, ?)",
+        (append.run_id, started.agent, started.model, started.at, started.at, prompt, base, append.token),
+    ).lastrowid
+    assert number
+    return number

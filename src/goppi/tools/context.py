@@ -1,0 +1,29 @@
+"""What passes between a tool and its run, besides arguments and results."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+Deps = TypeVar("Deps", default=Any)
+
+
+@dataclass(frozen=True)
+class Context(Generic[Deps]):
+    """Given to a parameter of this type, which the model does not see.
+
+    Pass `idempotency_key` to services that take one: it is the same whenever this call runs again.
+    """
+
+    deps: Deps = field(repr=False)
+    run_id: str
+    idempotency_key: str = ""
+    owner: str | None = None
+
+
+class ToolError(Exception):
+    """Raise it to give the model this message as an error result."""
+
+
+class InvalidArguments(Exception):
+    """The arguments do not match the tool's schema."""

@@ -1,0 +1,213 @@
+"""One tool, from any of the forms in which users have them."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
+
+from goppi.core.errors import SetupError
+from goppi.core.values import Effect, Json, digest, encode
+from goppi.tools.context import Context
+from goppi.tools.signatures import context_parameter, innermost, read_signature
+from goppi.tools.strict import map_schemas
+from goppi.tools.validation import SchemaValidator, TypeValidator
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_OWN_FIELDS = ("name", "description", "input_schema", "strict")
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    effect: Effect
+    idempotent: bool
+    approval: bool | Callable[..., Any] | None
+    reconcile: Callable[..., Any] | None
+    timeout: float | None
+    strict: bool | None
+
+
+class Tool(Generic[P, R]):
+    """A function that the model can call. Without `input_schema`, its hints and docstring give one.
+
+    Args:
+        effect: `read` calls run in parallel and may repeat; `write` calls run in order and are not
+            repeated by accident; `irreversible` calls also need approval.
+        idempotent: Running the call twice with one idempotency key does no harm.
+        approval: True, False, or a predicate on the arguments. By default only `irreversible` needs it.
+        reconcile: Closes an unknown outcome. Returns the call's result if it took effect, raises
+            `ToolError` if it did not, and returns None if it cannot tell.
+        strict: By default, whenever the schema and the request's limits allow.
+        extra: More fields for the API's tool definition.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        input_schema: Json | None = None,
+        effect: Effect = "write",
+        idempotent: bool = False,
+        approval: bool | Callable[..., Any] | None = None,
+        reconcile: Callable[..., Any] | None = None,
+        timeout: float | None = 120,
+        strict: bool | None = None,
+        extra: Json | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise SetupError(f"A tool needs a function, not {fn!r}; give options by keyword, as in effect='read'")
+        self.name = name or getattr(fn, "__name__", None) or innermost(fn).__name__
+        if not _NAME.fullmatch(self.name):
+            raise SetupError(f"Tool {self.name!r}: give it a name= of up to 128 ASCII letters, digits, _ and -")
+        if effect not in get_args(Effect):
+            raise SetupError(f"Tool {self.name}: effect={effect!r} is not read, write or irreversible")
+        if timeout is not None and not timeout > 0:
+            raise SetupError(f"Tool {self.name}: timeout={timeout!r} must be above zero, or None")
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise SetupError(f"Tool {self.name}: a tool returns its result; it cannot yield")
+        self.fn, self.effect, self.idempotent, self.timeout, self.strict = fn, effect, idempotent, timeout, strict
+        self.approval = effect == "irreversible" if approval is None else approval
+        self.reconcile, self.extra = reconcile, extra or {}
+        self.is_async = is_async(fn)
+        self._validator: SchemaValidator | TypeValidator
+        if input_schema is None:
+            signature = read_signature(fn, self.name)
+            self.description = signature.description if description is None else description
+            self.input_schema, self._validator = signature.schema, signature.validator
+            self._context_parameter, self._defaults = signature.context_parameter, signature.defaults
+        else:
+            self.description = description or ""
+            self.input_schema = {"type": "object", **input_schema}
+            self._validator = SchemaValidator(self.input_schema)
+            self._validator.check_schema(f"Tool {self.name}")
+            if self.input_schema["type"] != "object" or self.input_schema.keys() & {"oneOf", "anyOf", "allOf"}:
+                raise SetupError(f"Tool {self.name}: the API takes only a plain object at the top of a schema")
+            self._context_parameter, self._defaults = context_parameter(fn), {}
+
+    @staticmethod
+    def from_definitions(
+        definitions: Iterable[Json],
+        executor: Callable[[str, Json], Any],
+        effects: Mapping[str, Effect] | None = None,
+    ) -> "list[Tool[..., Any]]":
+        """Tools from API tool dicts and one sync or async `executor(name, input)`."""
+        definitions, effects = list(definitions), effects or {}
+        if strangers := effects.keys() - {definition.get("name") for definition in definitions}:
+            raise SetupError(f"effects= names no tool of these definitions: {', '.join(sorted(strangers))}")
+        return [_from_definition(d, executor, effect=effects.get(d.get("name", ""), "write")) for d in definitions]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """A decorated method is a tool of its instance."""
+        if instance is None or next(iter(inspect.signature(self.fn).parameters), None) != "self":
+            return self
+        bound: Tool[..., R] = copy.copy(self)
+        bound.fn = self.fn.__get__(instance)
+        return bound
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r}, effect={self.effect!r})"
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the API supplies the definition, as for `bash` or `memory`."""
+        return bool(self.extra.get("type", "custom") != "custom")
+
+    @property
+    def schema_digest(self) -> str:
+        return digest(shape_of(self.input_schema))
+
+    def definition(self) -> Json:
+        if self.is_built_in:
+            return {"name": self.name, **self.extra}
+        described = {"description": self.description} if self.description else {}
+        return {"name": self.name, **described, "input_schema": self.input_schema, **self.extra}
+
+    def validate(self, input: Json) -> dict[str, Any]:
+        """The function's arguments, as its own copy. Raises `InvalidArguments`."""
+        arguments: dict[str, Any] = self._validator.validate(encode(input))
+        return arguments
+
+    def with_context(self, arguments: dict[str, Any], context: Callable[[], Context]) -> dict[str, Any]:
+        return arguments | {self._context_parameter: context()} if self._context_parameter else arguments
+
+    def arguments_for(self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        """For `approval` or `reconcile`: the arguments that it names, or all of them as one dict."""
+        arguments = self._defaults | arguments
+        parameters = inspect.signature(helper).parameters
+        wants_context = context_parameter(helper) or (self._context_parameter or "ctx")
+        known = self.input_schema.get("properties", {})
+        chosen: dict[str, Any] = {}
+        for name, parameter in parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                chosen = arguments | chosen
+            elif name in arguments or name in known:
+                chosen[name] = arguments.get(name, None if parameter.default is parameter.empty else parameter.default)
+            elif name == wants_context:
+                chosen[name] = context
+            elif parameter.default is parameter.empty:
+                if len(parameters.keys() - {wants_context}) > 1:
+                    raise TypeError(f"{name!r} is not a parameter of {self.name}")
+                chosen[name] = arguments
+        return chosen
+
+
+def shape_of(schema: Json) -> Json:
+    """A reworded description does not change what a call means."""
+    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != "description"})
+
+
+def is_async(fn: Any) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def _from_definition(definition: Json, executor: Callable[[str, Json], Any], **options: Any) -> Tool[..., Any]:
+    name = definition.get("name")
+    if not name or ("input_schema" not in definition and definition.get("type", "custom") == "custom"):
+        raise SetupError(f"A tool definition needs a name and an input_schema: {definition!r:.200}")
+
+    def call(**input: Any) -> Any:
+        return executor(name, input)
+
+    async def acall(**input: Any) -> Any:
+        return await executor(name, input)
+
+    given = {key: definition[key] for key in _OWN_FIELDS if key in definition}
+    extra = {key: value for key, value in definition.items() if key not in _OWN_FIELDS}
+    return Tool(acall if is_async(executor) else call, **{"input_schema": {}, **given, **options}, extra=extra)
+
+
+def as_tool(source: Any, **options: Any) -> Tool[..., Any]:
+    if isinstance(source, Tool):
+        if options:
+            raise SetupError(f"{source.name} is a tool already; give all its options at once")
+        return source
+    if not (hasattr(source, "to_dict") and hasattr(source, "call")):
+        return Tool(source, **options)
+
+    # The SDK's @beta_tool and @beta_async_tool objects, and its built-in tools.
+    def execute(_: str, input: Json) -> Any:
+        return source.call(input)
+
+    async def aexecute(_: str, input: Json) -> Any:
+        return await source.call(input)
+
+    return _from_definition(dict(source.to_dict()), aexecute if is_async(source.call) else execute, **options)
+
+
+@overload
+def tool(fn: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
+    """Make a function a tool, as `@tool` or `@tool(effect="read")`. `Tool` describes the options."""
+    if fn is None:
+        return lambda function: as_tool(function, **options)
+    return as_tool(fn, **options)
