@@ -1,0 +1,3 @@
+from goppi.cli import main
+
+main()

@@ -1,0 +1,83 @@
+"""Every call that was not a read: who allowed it, and what became of it."""
+
+import csv
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+import msgspec
+
+from goppi.core.run import Run
+from goppi.core.values import Effect, Json, encode
+
+
+class AuditRow(msgspec.Struct, frozen=True):
+    at: str
+    run_id: str
+    agent: str
+    turn: int
+    call_id: str
+    tool: str
+    effect: Effect
+    input: Json
+    repeat: bool
+    decision: str | None
+    decided_by: str | None
+    decided_at: str | None
+    reason: str | None
+    settled_by: str | None
+    outcome: str
+    result: str
+
+
+def timestamp(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds")
+
+
+def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
+    for turn in run.turns:
+        for call in turn.calls:
+            if call.effect in (None, "read"):
+                continue
+            decision = next((d for d in reversed(call.decisions) if d.verdict != "settled"), None)
+            settlement = next((d for d in call.decisions if d.verdict == "settled"), None)
+            if call.outcome:
+                outcome: str = call.outcome
+            elif settlement:
+                outcome = "error" if settlement.is_error else "ok"
+            elif call.started_at:
+                outcome = "running" if run.status == "running" and not call.needs else "unknown"
+            else:
+                outcome = "waiting" if call.needs and run.status == "waiting" else "not run"
+            assert call.effect
+            yield AuditRow(
+                timestamp(call.started_at or turn.at),
+                run.id,
+                run.agent,
+                turn.number,
+                call.id,
+                call.name,
+                call.effect,
+                call.input,
+                call.repeat,
+                decision.verdict if decision else None,
+                decision.by if decision else None,
+                timestamp(decision.at) if decision else None,
+                "; ".join(d.reason for d in call.decisions if d.reason) or None,
+                settlement.by if settlement else None,
+                outcome,
+                call.text,
+            )
+
+
+def write_csv(rows: Iterable[AuditRow], file: TextIO, escape: Callable[[str], str] = str) -> None:
+    # Quoting everything keeps a field whole where the spreadsheet splits on semicolons.
+    writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+    writer.writerow(AuditRow.__struct_fields__)
+    writer.writerows([escape(_cell(value)) for value in msgspec.structs.astuple(row)] for row in rows)
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else value if isinstance(value, str) else encode(value).decode()
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula else text

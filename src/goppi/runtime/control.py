@@ -1,0 +1,72 @@
+"""Looking at and steering a run from outside it. Needs only the store, never the agent's code."""
+
+import getpass
+import os
+import time
+from contextlib import suppress
+from typing import Any, Literal
+
+from goppi.core import steps
+from goppi.core.entries import Cancelled, Decided
+from goppi.core.errors import Conflict, NotFound
+from goppi.core.values import describe, well_formed
+from goppi.runtime import loop
+from goppi.runtime.journal import open_journal
+from goppi.runtime.threads import in_thread
+from goppi.runtime.writer import Writer
+from goppi.store.base import CANCEL, Store
+from goppi.tools.results import result_content
+
+
+def decide(
+    store: Store,
+    run_id: str,
+    call_id: str,
+    verdict: Literal["approved", "denied", "settled"],
+    *,
+    by: str | None = None,
+    reason: str | None = None,
+    result: Any = None,
+    is_error: bool = False,
+) -> None:
+    state = store.load(run_id).state()
+    known = [call for turn in state.turns for call in turn.calls if call.id == call_id]
+    if not known:
+        raise NotFound(f"Run {run_id} has no call {call_id}.")
+    call = known[-1]
+    if not call.needs:
+        last = call.decisions[-1] if call.decisions else None
+        why = f"was already {last.verdict} by {last.by}" if last else "is not waiting for a decision"
+        raise Conflict(f"Call {call_id} of run {run_id} {why}.")
+    if (call.needs == "settlement") != (verdict == "settled"):
+        right = "has begun and its outcome is unknown: settle it" if verdict != "settled" else "needs approve or deny"
+        raise Conflict(f"Call {call_id} of run {run_id} {right}.")
+    parking, content = state.parking(call), None
+    if verdict == "settled":
+        content = describe(result_content(result)) if is_error else result_content(result)
+    decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, is_error)
+    store.post(run_id, parking, decision)
+
+
+async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
+    """Stop a run that is running or waiting. Its holder does that if it has one, and otherwise we do."""
+    store = writer.store
+    state = (await in_thread(store.load, run_id)).state()
+    if not state.can_be_cancelled:
+        return
+    await in_thread(store.post, run_id, f"{CANCEL}-{os.urandom(8).hex()}", Cancelled(time.time(), _who(by)))
+    with suppress(Conflict):
+        async with open_journal(writer, run_id) as journal:
+            await journal.claim()
+            if journal.state.cancelled:
+                loop.account_for_crash(journal)
+                await loop.end(journal, steps.cancelled(journal.state))
+
+
+def _who(by: str | None) -> str:
+    if by:
+        return str(well_formed(by))
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return "unknown"

@@ -1,0 +1,157 @@
+"""Users' code around one call: checking it, running it and reading what came back. Nothing here is recorded."""
+
+import asyncio
+import copy
+import inspect
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from goppi.core import effects, notes
+from goppi.core.effects import Answer
+from goppi.core.run import Call
+from goppi.core.values import Json, decode, describe, encode
+from goppi.runtime import hooks
+from goppi.runtime.scope import Scope
+from goppi.runtime.threads import call_user, in_thread
+from goppi.tools.context import InvalidArguments, ToolError
+from goppi.tools.results import error_content, result_content
+from goppi.tools.tool import Tool
+
+log = logging.getLogger("goppi")
+_abandoned: set[asyncio.Task[None]] = set()  # The loop itself keeps only weak references.
+
+
+@dataclass(slots=True)
+class Ready:
+    tool: Tool[..., Any]
+    input: Json
+    arguments: dict[str, Any]
+    needs_approval: bool = False
+
+
+def validate(scope: Scope, call: Call, input: Json) -> Ready | Answer:
+    if (tool := scope.tools.get(call.name)) is None:
+        names = ", ".join(list(scope.tools)[:50]) or "none"
+        return Answer("invalid", f"There is no tool named {call.name!r} here. The tools are: {names}.")
+    if (text := scope.state.malformed.get(call.id)) is not None:
+        return Answer("invalid", f"Not run: the arguments are not a valid JSON object: {text[:500]}")
+    try:
+        return Ready(tool, input, tool.validate(input))
+    except InvalidArguments as error:
+        return Answer("invalid", f"Not run: invalid arguments. {error}")
+    except Exception as error:  # From a user's own validator, or a `$ref` that leads nowhere.
+        return Answer("invalid", f"Not run: the arguments could not be checked. {error_content(error)}")
+
+
+async def check(scope: Scope, call: Call, key: str) -> Ready | Answer:
+    """Validation, then hooks, then whether the call needs approval."""
+    ready = validate(scope, call, call.input)
+    # What a person was shown, or what has begun once, may be denied but not changed.
+    fixed = bool(call.needs or call.decisions or call.started_at)
+    for hook in scope.hooks.before_tool:
+        if isinstance(ready, Answer):
+            break
+        try:
+            shown = _for_hook(call, ready)
+            changed = await call_user(hook, scope.context(key), shown)
+            if changed is False:
+                raise hooks.Deny("")
+            if not (changed is None or changed is True or isinstance(changed, dict)):
+                raise TypeError(f"before_tool must return a dict or None, not {type(changed).__name__}")
+            if not fixed:
+                ready = validate(scope, call, decode(encode(changed if isinstance(changed, dict) else shown.input)))
+        except Exception as error:
+            return effects.denial(hooks.reason_for(error))
+    if isinstance(ready, Ready) and (approval := ready.tool.approval):
+        ready.needs_approval = True
+        if callable(approval):
+            try:
+                arguments = ready.tool.arguments_for(approval, ready.tool.validate(ready.input), scope.context(key))
+                ready.needs_approval = bool(await call_user(approval, **arguments))
+            except Exception:
+                log.exception("The approval predicate of %s raised, so the call needs approval", call.name)
+    return ready
+
+
+async def execute(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | None:
+    """None if the tool timed out."""
+    tool, began = ready.tool, time.monotonic()
+    arguments = tool.with_context(ready.arguments, lambda: scope.context(key))
+    if (ending := await _within(tool.timeout, tool.fn, tool.is_async, arguments)) is None:
+        return None
+    return await _read(scope, call, ready, key, *ending, seconds=time.monotonic() - began)
+
+
+async def reconcile(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | None:
+    """Ask the tool what became of a call. None if it cannot tell."""
+    tool = ready.tool
+    if (helper := tool.reconcile) is None:
+        return None
+
+    async def ask() -> Any:
+        return await call_user(helper, **tool.arguments_for(helper, ready.arguments, scope.context(key)))
+
+    value, error = await _within(tool.timeout, ask, True, {}) or (None, None)
+    if error and not isinstance(error, ToolError):
+        log.error("The reconcile function of %s raised", tool.name, exc_info=error)
+    elif error or value is not None:
+        return await _read(scope, call, ready, key, value, error, seconds=0)
+    return None
+
+
+async def _read(
+    scope: Scope, call: Call, ready: Ready, key: str, value: Any, error: BaseException | None, *, seconds: float
+) -> Answer:
+    try:
+        content = error_content(error) if error else result_content(value)
+    except Exception as problem:
+        error, content = problem, f"The call ran, but its result cannot be sent: {error_content(problem)}"
+    if error:
+        log.debug("Tool %s raised", call.name, exc_info=error)
+    for hook in scope.hooks.after_tool:
+        try:
+            changed = await call_user(hook, scope.context(key), _for_hook(call, ready), content)
+            content = result_content(content if changed is None else changed)
+        except Exception as problem:
+            log.exception("An after_tool hook raised, so the result of %s is withheld", call.name)
+            error, content = problem, notes.WITHHELD
+            break
+    return Answer("error" if error else "ok", describe(content) if error else content, seconds)
+
+
+def _for_hook(call: Call, ready: Ready) -> Call:
+    return msgspec.structs.replace(call, input=copy.deepcopy(ready.input), effect=ready.tool.effect)
+
+
+async def _within(
+    seconds: float | None, fn: Any, is_async: bool, arguments: dict[str, Any]
+) -> tuple[Any, BaseException | None] | None:
+    """The value or the error, or None after `seconds`. In its own task, so that no tool can refuse to be left."""
+    loop = asyncio.get_running_loop()
+    ending: asyncio.Future[tuple[Any, BaseException | None] | None] = loop.create_future()
+
+    def end(result: tuple[Any, BaseException | None] | None) -> None:
+        if not ending.done():
+            ending.set_result(result)
+
+    async def run() -> None:
+        try:
+            value = fn(**arguments) if is_async else await in_thread(fn, **arguments)
+            end((await value if inspect.isawaitable(value) else value, None))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # argparse exits; MCP clients cancel.
+            end((None, error))
+
+    task = loop.create_task(run())
+    timer = loop.call_later(seconds, end, None) if seconds else None
+    try:
+        return await ending
+    finally:
+        if timer:
+            timer.cancel()
+        if task.cancel():
+            _abandoned.add(task)
+            task.add_done_callback(_abandoned.discard)

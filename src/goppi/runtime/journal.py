@@ -1,0 +1,102 @@
+"""A held run: its state, and the entries on their way to the store."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from goppi.claude.request import Template
+from goppi.core.entries import Entry, Status
+from goppi.core.errors import StoreError
+from goppi.core.state import State
+from goppi.core.values import describe, encode
+from goppi.runtime.threads import in_thread
+from goppi.runtime.writer import Writer
+from goppi.store.base import Append
+
+_LISTED_PROMPT = 200
+
+
+class Journal:
+    """`record` changes the state at once. Nothing may act on that change until `commit` has returned."""
+
+    def __init__(self, writer: Writer, run_id: str) -> None:
+        self.writer, self.store, self.run_id = writer, writer.store, run_id
+        self.state = State()
+        self.held = False
+        self._token = self.store.new_token()
+        self._entries: list[bytes] = []
+        self._blobs: dict[str, bytes] = {}
+        self._taken: list[str] = []
+        self._seen: set[str] = set()
+        self._totals: tuple[Status, str | None, int, float] = ("running", None, 0, 0)
+
+    async def claim(self) -> None:
+        """Take over a stored run, with the messages that were left for it."""
+        await in_thread(self.store.claim, self.run_id, self._token)
+        self.held = True
+        stored = await in_thread(self.store.load, self.run_id)
+        self.state = await in_thread(State, stored.inherited + stored.entries)
+        self._totals = self._current_totals()
+        self._take(stored.inbox)
+
+    def record(self, entry: Entry) -> None:
+        data = encode(entry)
+        self.state.apply(entry)
+        self._entries.append(data)
+
+    def attach(self, template: Template) -> None:
+        self._blobs[template.digest] = template.encoded
+
+    async def read_inbox(self) -> None:
+        self._take(await in_thread(self.store.inbox, self.run_id))
+
+    async def commit(self, *, durable: bool = False, release: bool = False) -> None:
+        """Afterwards, `state.cancelled` shows any cancel that was posted before the commit."""
+        if not self._entries:
+            return
+        state, totals = self.state, self._current_totals()
+        seq = state.length - len(self._entries)
+        append = Append(
+            self.run_id,
+            self._token,
+            seq,
+            self._entries,
+            state.last_at,
+            totals if totals != self._totals else None,
+            None if seq else (state.started, describe(state.prompt)[:_LISTED_PROMPT]),
+            self._blobs,
+            self._taken,
+            release,
+            durable,
+        )
+        self._entries, self._blobs, self._taken, self._totals = [], {}, [], totals
+        self.held = True
+        cancel_waits = await self.writer.write(append)
+        self.held = not release
+        if cancel_waits and not release:
+            await self.read_inbox()
+
+    async def close(self) -> None:
+        self.store.drop_token(self._token)
+        if self.held:
+            with suppress(StoreError):  # Then others can take the run once this process has ended.
+                await in_thread(self.store.release, self.run_id, self._token)
+
+    def _take(self, inbox: dict[str, Entry]) -> None:
+        for key, message in inbox.items():
+            if key not in self._seen:
+                self._seen.add(key)
+                self._taken.append(key)
+                self.record(message)
+
+    def _current_totals(self) -> tuple[Status, str | None, int, float]:
+        state = self.state
+        return state.status, state.ended.reason if state.ended else None, len(state.turns), state.cost
+
+
+@asynccontextmanager
+async def open_journal(writer: Writer, run_id: str) -> AsyncIterator[Journal]:
+    journal = Journal(writer, run_id)
+    try:
+        yield journal
+    finally:
+        await journal.close()

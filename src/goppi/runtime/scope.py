@@ -1,0 +1,67 @@
+"""What the parts of the loop share while they advance one run."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from goppi.claude.failures import Retries
+from goppi.claude.prices import Pricer
+from goppi.claude.request import Template
+from goppi.claude.transport import Transport
+from goppi.core.errors import SetupError
+from goppi.core.events import Event
+from goppi.core.run import Run
+from goppi.core.state import State
+from goppi.core.values import digest
+from goppi.runtime.hooks import HookChain
+from goppi.runtime.journal import Journal
+from goppi.runtime.purse import Purse
+from goppi.tools.context import Context
+from goppi.tools.output import OutputType
+from goppi.tools.tool import Tool
+
+log = logging.getLogger("goppi")
+OnEvent = Callable[[Event], object]
+
+
+def check_listener(on_event: OnEvent | None) -> None:
+    if inspect.iscoroutinefunction(on_event):
+        raise SetupError("on_event= takes a plain function; for async code use `async for ... in astream()`")
+
+
+def tell(on_event: OnEvent | None, event: Event) -> None:
+    if on_event is not None:
+        try:
+            on_event(event)
+        except Exception:
+            log.exception("on_event raised; the run goes on")
+
+
+@dataclass(slots=True)
+class Scope:
+    journal: Journal
+    state: State
+    template: Template
+    transport: Transport
+    pricer: Pricer
+    purse: Purse
+    retries: Retries
+    tools: dict[str, Tool[..., Any]]  # Those that the run began with, and that still are as they were.
+    output: OutputType | None
+    hooks: HookChain
+    deps: Any
+    on_event: OnEvent | None
+
+    def emit(self, event: Event) -> None:
+        tell(self.on_event, event)
+
+    def context(self, idempotency_key: str = "") -> Context:
+        return Context(self.deps, self.journal.run_id, idempotency_key, self.state.started.owner)
+
+    def idempotency_key(self, turn: int, call_id: str) -> str:
+        return digest([self.journal.run_id, self.state.started.at, turn, call_id])
+
+    def snapshot(self) -> Run[Any]:
+        return self.state.snapshot(self.output.parse if self.output else None)

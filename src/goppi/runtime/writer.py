@@ -1,0 +1,89 @@
+"""All of a process's writing to one store, and its watch for cancels from elsewhere."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from goppi.core.errors import StoreError
+from goppi.runtime import threads
+from goppi.store.base import Append, Store
+
+WATCH_SECONDS = 0.1
+_writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
+
+
+def writer_for(store: Store) -> "Writer":
+    return _writers.setdefault(id(store), Writer(store))
+
+
+class Writer:
+    """A write that need not wait is made on the spot. The rest queue for a thread and share its commits.
+
+    A run waits for each of its writes, so the queue never holds more than the runs in progress do.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.pid = os.getpid()  # A forked child needs a store of its own.
+        self._lock = threading.Lock()
+        self._queue: list[tuple[Append, asyncio.Future[bool | Exception]]] = []
+        self._draining = False
+        self._watched: dict[str, Callable[[], object]] = {}
+        self._watching = False
+
+    async def write(self, append: Append) -> bool:
+        """Whether a cancel waits. If the caller is cancelled the write still happens, before any later one."""
+        if not self._draining and (cancelled := self.store.append_now(append)) is not None:
+            return cancelled
+        future: asyncio.Future[bool | Exception] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            self._queue.append((append, future))
+            if not self._draining:
+                self._draining = True
+                threads.submit(self._drain)
+        if isinstance(result := await future, Exception):
+            raise result
+        return result
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                batch, self._queue = self._queue, []
+                if not batch:
+                    self._draining = False
+                    return
+            try:
+                results = self.store.append([append for append, _ in batch])
+            except Exception as error:
+                results = [error] * len(batch)
+            for (_, future), result in zip(batch, results, strict=True):
+                threads.deliver(future, result)
+
+    def watch(self, run_id: str, on_cancel: Callable[[], object]) -> None:
+        """Call `on_cancel`, from another thread, while a cancel waits for this run."""
+        with self._lock:
+            self._watched[run_id] = on_cancel
+            if not self._watching:
+                self._watching = True
+                threads.submit(self._watch)
+
+    def unwatch(self, run_id: str, on_cancel: Callable[[], object]) -> None:
+        with self._lock:
+            if self._watched.get(run_id) is on_cancel:
+                del self._watched[run_id]
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(WATCH_SECONDS)
+            with self._lock:
+                if not self._watched:
+                    self._watching = False
+                    return
+            with suppress(StoreError, RuntimeError):  # The runs will meet a broken store for themselves.
+                for run_id in self.store.cancelled_runs():
+                    if on_cancel := self._watched.get(run_id):
+                        on_cancel()

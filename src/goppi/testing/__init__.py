@@ -1,0 +1,6 @@
+"""A stand-in for the Messages API with a scripted model, in process or over HTTP. See docs/testing.md."""
+
+from goppi.testing.model import ScriptedModel
+from goppi.testing.script import Fault, Reply, Request, call, thinking
+
+__all__ = ["Fault", "Reply", "Request", "ScriptedModel", "call", "thinking"]

@@ -1,0 +1,90 @@
+"""The API's prompt cache: entries only at markers, a look-back of twenty positions, and lifetimes."""
+
+from dataclasses import dataclass, field
+
+from goppi.core.values import Json, encode
+from goppi.testing.rules import require
+from goppi.testing.tokens import Position, chain
+
+_LOOK_BACK = 20
+_LIFETIMES = {"5m": 300, "1h": 3600}
+_UNMARKABLE = ("thinking", "redacted_thinking")
+
+
+@dataclass
+class Lookup:
+    usage: Json
+    writes: dict[bytes, int] = field(default_factory=dict)  # Lifetimes, by prefix.
+
+
+class PromptCache:
+    def __init__(self, *, collapses_runs: bool = True) -> None:
+        self._collapses_runs = collapses_runs  # The Claude API counts a run of calls or results as one position.
+        self._entries: dict[bytes, tuple[float, int]] = {}  # When each expires, and its lifetime.
+
+    def look_up(self, body: Json, positions: list[Position], minimum: int, now: float) -> Lookup:
+        markers = _markers(body, positions)
+        prefixes, totals, steps = self._prefixes(body, positions)
+        hit = -1
+        for marker in markers:
+            for index in range(marker, hit, -1):
+                if steps[marker] - steps[index] >= _LOOK_BACK:
+                    break
+                if self._entries.get(prefixes[index], (now,))[0] > now:
+                    hit = index
+                    break
+        for index in {hit, *(marker for marker in markers if marker < hit)} - {-1}:
+            if (entry := self._entries.get(prefixes[index])) and entry[0] > now:
+                self._entries[prefixes[index]] = now + entry[1], entry[1]
+
+        covered = read = totals[hit] if hit >= 0 else 0
+        written, writes = {"5m": 0, "1h": 0}, {}
+        for marker, ttl in markers.items():
+            if totals[marker] >= minimum and self._entries.get(prefixes[marker], (now,))[0] <= now:
+                writes[prefixes[marker]] = _LIFETIMES[ttl]
+                written[ttl] += max(0, totals[marker] - covered)
+                covered = max(covered, totals[marker])
+        usage = {
+            "input_tokens": totals[-1] - covered,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": covered - read,
+            "cache_creation": {f"ephemeral_{ttl}_input_tokens": tokens for ttl, tokens in written.items()},
+        }
+        return Lookup(usage, writes)
+
+    def store(self, lookup: Lookup, asked_at: float) -> None:
+        """Entries can be read once the response begins, but age from when the request did."""
+        self._entries |= {prefix: (asked_at + lifetime, lifetime) for prefix, lifetime in lookup.writes.items()}
+
+    def _prefixes(self, body: Json, positions: list[Position]) -> tuple[list[bytes], list[int], list[int]]:
+        salts = {
+            "tools": [body["model"]],
+            "system": [body["model"], body.get("speed")],
+            "messages": [body["model"], *map(body.get, ("speed", "tool_choice", "thinking", "output_config"))],
+        }
+        encoded = {section: encode(salt) for section, salt in salts.items()}
+        prefixes, totals, steps = [b""], [0], [0]
+        previous = None
+        for position in positions:
+            kind = position.block.get("type")
+            same_run = self._collapses_runs and kind == previous and kind in ("tool_use", "tool_result")
+            prefixes.append(chain(prefixes[-1], encoded.get(position.section, encoded["messages"]) + position.data))
+            totals.append(totals[-1] + position.tokens)
+            steps.append(steps[-1] + (not same_run))
+            previous = kind
+        return prefixes[1:], totals[1:], steps[1:]
+
+
+def _markers(body: Json, positions: list[Position]) -> dict[int, str]:
+    markers = {
+        i: p.block["cache_control"].get("ttl", "5m") for i, p in enumerate(positions) if p.block.get("cache_control")
+    }
+    require(all(positions[i].block.get("type") not in _UNMARKABLE for i in markers), "thinking cannot be a breakpoint")
+    automatic = body.get("cache_control")
+    require(len(markers) + bool(automatic) <= 4, "A maximum of 4 blocks with cache_control may be provided")
+    if automatic:
+        last = max(i for i, p in enumerate(positions) if p.block.get("type") not in _UNMARKABLE)
+        ttl = automatic.get("ttl", "5m")
+        require(markers.setdefault(last, ttl) == ttl, "cache_control: the last block has another ttl")
+    require(list(markers.values()) == sorted(markers.values()), "a ttl='1h' block must not come after a ttl='5m' one")
+    return markers

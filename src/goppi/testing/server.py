@@ -1,0 +1,72 @@
+"""The scripted model behind a loopback HTTP port, on a thread of its own."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from goppi.testing.script import ERROR_TYPES, Disconnect, Head
+
+_MAX_REQUEST_BYTES = 128 * 2**20
+
+
+def messages_handler(respond: Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        if "authorization" not in request.headers and "x-api-key" not in request.headers:
+            return _error(401, "An API key is required")
+        if "anthropic-version" not in request.headers:
+            return _error(400, "anthropic-version: header is required")
+        response = web.StreamResponse()
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        try:
+            async with aclosing(respond(await request.read(), headers)) as parts:
+                async for part in parts:
+                    if isinstance(part, Head):
+                        response = web.StreamResponse(status=part.status, headers=part.headers)
+                        await response.prepare(request)
+                    else:
+                        await response.write(part)
+        except (Disconnect, ConnectionError):
+            if request.transport:
+                request.transport.close()
+        return response
+
+    return handle
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response(
+        {"type": "error", "error": {"type": ERROR_TYPES[status], "message": message}}, status=status
+    )
+
+
+@contextmanager
+def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]:
+    app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+    app.router.add_route("*", path, handler)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+
+    async def listen() -> None:
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=1024).start()
+        await stop.wait()
+        await runner.cleanup()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(listen())
+
+    thread = threading.Thread(target=run, name="goppi-stand-in", daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(stop.set)
+        thread.join(5)
