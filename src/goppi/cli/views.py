@@ -45,11 +45,8 @@ def transcript(run: Run[Any], *, full: bool) -> None:
         for call in turn.calls:
             say(f"  > {one_line(call.name)} {shown(as_json(call.input))}")
             for decision in call.decisions:
-                say(
-                    f"    {decision.verdict} by {one_line(decision.by)}: {one_line(decision.reason or '')}".removesuffix(
-                        ": "
-                    )
-                )
+                why = f": {shown(decision.reason)}" if decision.reason else ""
+                say(f"    {decision.verdict} by {one_line(decision.by)}{why}")
             if call.outcome:
                 say(f"    {call.outcome}: {shown(call.text)}")
     for attempt in run.broken_attempts:
