@@ -23,6 +23,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+from helpdesk import Helpdesk  # noqa: E402
+
 from goppi import Agent, Retries  # noqa: E402
 from goppi.testing import ScriptedModel  # noqa: E402
 
@@ -45,3 +47,8 @@ def scripted():
             return Agent(**{"retries": Retries(seconds=2, first_delay=0.001), **where, **options}), model
 
         yield make
+
+
+@pytest.fixture
+def desk():
+    return Helpdesk()

@@ -11,7 +11,7 @@ from goppi.claude.prices import Pricer, Rates
 from goppi.claude.request import Template
 from goppi.claude.transport import Transport
 from goppi.core import effects, events
-from goppi.core.entries import Answered, Asked, Base, Entry, Replied, Resumed, Started, decode_setup
+from goppi.core.entries import Answered, Asked, Base, Ended, Entry, Replied, Resumed, Started, decode_setup
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run
@@ -60,11 +60,13 @@ class Engine:
         on_event: OnEvent | None,
     ) -> Run[Any]:
         prompt, context = self.transport.redact([prompt, context])
-        if run_id is not None and (started := await self._existing(run_id)):
+        if run_id is not None and (stored := await self._existing(run_id)):
+            started = stored.entries[0]
+            assert isinstance(started, Started)
             base = started.base.run_id if started.base else None
             if digest(started.prompt) != digest(prompt) or base != after:
                 raise Conflict(f"Run {run_id} exists with another prompt; use a new run_id, or resume it by its id.")
-            return await self.resume(run_id, limits=None, deps=deps, on_event=on_event)
+            return await self._take_up(stored, run_id, None, deps, on_event)
         state, base_run = State(), None
         if after is not None:
             stored = await in_thread(self.writer.store.load, after)
@@ -91,9 +93,18 @@ class Engine:
         return await self._begin(state, base, prompt, None, None, deps, source.started.owner, on_event, past)
 
     async def resume(self, run_id: str, *, limits: Limits | None, deps: Any, on_event: OnEvent | None) -> Run[Any]:
+        return await self._take_up(await in_thread(self.writer.store.load, run_id), run_id, limits, deps, on_event)
+
+    async def _take_up(
+        self, stored: Stored, run_id: str, limits: Limits | None, deps: Any, on_event: OnEvent | None
+    ) -> Run[Any]:
         async with open_journal(self.writer, run_id) as journal:
-            await journal.claim()
-            state = journal.state
+            last = stored.entries[-1]
+            if isinstance(last, Ended) and last.status == "done":  # It is final, so any number may read it at once.
+                state = await in_thread(stored.state)
+            else:
+                await journal.claim()
+                state = journal.state
             if state.started.agent != self.name:
                 raise Conflict(f"Run {run_id} belongs to the agent {state.started.agent!r}, not to {self.name!r}.")
             if state.status == "done":
@@ -112,15 +123,13 @@ class Engine:
                 journal.record(Resumed(time.time(), limits.given if limits else {}))
             return await self._advance(journal, template, tools, deps, on_event)
 
-    async def _existing(self, run_id: str) -> Started | None:
+    async def _existing(self, run_id: str) -> Stored | None:
         if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_LENGTH and run_id.isprintable()):
             raise SetupError(f"run_id={run_id!r:.80}: give 1 to {MAX_ID_LENGTH} printable characters")
         try:
-            started = (await in_thread(self.writer.store.load, run_id)).entries[0]
+            return await in_thread(self.writer.store.load, run_id)
         except NotFound:
             return None
-        assert isinstance(started, Started)
-        return started
 
     async def _begin(
         self,
