@@ -1,27 +1,27 @@
 """The `goppi` command. A command parses, calls the library and prints; it imports only what it uses."""
 
-import io
 import os
 import signal
 import sys
-from pathlib import Path
 
 from goppi.core.errors import GoppiError, NotFound, SetupError
 
 
 def main() -> None:
     from goppi.cli.app import app
-    from goppi.cli.terminal import warn
+    from goppi.cli.terminal import prepare_streams, warn
 
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # A legacy code page has no emoji.
-    signal.signal(signal.SIGTERM, _interrupt)
+    prepare_streams()
+    for name in ("SIGTERM", "SIGHUP"):
+        # One that is ignored stays so: that is how nohup works.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     try:
-        _load_dotenv(Path(".env"))
+        _check_arguments()
+        _load_dotenv()
         app(prog_name="goppi")
     except GoppiError as error:
-        warn(f"goppi: {error}")
+        warn(f"goppi: {' '.join(str(error).splitlines())}")
         sys.exit(2 if isinstance(error, SetupError | NotFound) else 1)
 
 
@@ -29,12 +29,22 @@ def _interrupt(signal_number: int, _: object) -> None:
     raise KeyboardInterrupt(signal_number)
 
 
-def _load_dotenv(path: Path) -> None:
-    if not os.path.isfile(path):
+def _check_arguments() -> None:
+    for position, argument in enumerate(sys.argv[1:], 1):
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            raise SetupError(f"Argument {position} is not {sys.getfilesystemencoding()} text.") from None
+
+
+def _load_dotenv() -> None:
+    if not os.path.isfile(".env"):
         return
     from dotenv import load_dotenv
 
     try:
-        load_dotenv(path, encoding="utf-8-sig")
-    except (ValueError, OSError) as error:
-        raise SetupError(f"Cannot read {path}, which must be UTF-8 text: {error}") from None
+        load_dotenv(".env", encoding="utf-8-sig")
+    except ValueError:
+        raise SetupError(".env is not UTF-8 text; save it as UTF-8.") from None
+    except OSError as error:
+        raise SetupError(f"Cannot read .env: {error.strerror}.") from None

@@ -4,10 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from goppi.cli.options import AsJson, RunId, StorePath, existing_store, store_option, time_ago
-from goppi.cli.terminal import print_json, say
-from goppi.core.errors import SetupError
-from goppi.core.run import resume_command
+from goppi.cli.options import AsJson, RunId, StorePath, existing_store, time_ago
+from goppi.cli.terminal import as_json, counted, exact, print_json, say
+from goppi.core.errors import Conflict, SetupError
 
 CallId = Annotated[str | None, typer.Argument(metavar="[CALL]", help="Needed if several calls are pending.")]
 Reason = Annotated[str | None, typer.Option(help="Why. Recorded; the reason for a denial also reaches the model.")]
@@ -40,17 +39,24 @@ def settle(
 
 
 def _decide(location: str | None, run_id: str, call_id: str | None, verdict: Any, **details: Any) -> None:
+    from goppi.cli.origins import Hints
     from goppi.runtime import control
 
     store = existing_store(location)
-    run_id = store.resolve(run_id)
+    stored = store.load(run_id := store.resolve(run_id))
+    run = stored.snapshot()
     if call_id is None:
-        pending = store.load(run_id).snapshot().pending
-        if len(pending) != 1:
-            raise SetupError(f"Run {run_id} has {len(pending)} pending calls; `goppi show` lists any, with their ids.")
-        call_id = pending[0].id
+        if not run.pending:
+            raise Conflict(f"Run {run_id} has no call that waits for a decision.")
+        if len(run.pending) > 1:
+            raise SetupError(f"Name one of its pending calls: {', '.join(f'{c.id} ({c.name})' for c in run.pending)}.")
+        call_id = run.pending[0].id
     control.decide(store, run_id, call_id, verdict, **details)
-    say(f"{call_id} is {verdict}. Continue with: {resume_command(run_id)}{store_option(location)}")
+    for call in run.pending:
+        if call.id == call_id:
+            say(f"{verdict.capitalize()}: {exact(call.name)} {exact(as_json(call.input))}")
+    more = f"{counted(len(run.pending) - 1, 'more call')} to decide. " if len(run.pending) > 1 else ""
+    say(f"{more}Continue with: {Hints.of(stored, location).resume(run_id)}")
 
 
 def cancel(run_id: RunId, by: By = None, store: StorePath = None) -> None:
@@ -62,7 +68,8 @@ def cancel(run_id: RunId, by: By = None, store: StorePath = None) -> None:
     run_id = opened.resolve(run_id)
     blocking.wait_for(control.cancel(writer_for(opened), run_id, by))
     run = opened.load(run_id).snapshot()
-    say(f"{run_id} is being cancelled." if run.status == "running" else f"{run_id} is {run.status}. {run.detail or ''}")
+    status = "being cancelled" if run.status == "running" else run.status
+    say(f"{run_id} is {status}. {run.detail or ''}".rstrip())
 
 
 def prune(
@@ -78,4 +85,4 @@ def prune(
     if json:
         print_json({"deleted": deleted})
     else:
-        say(f"Deleted {len(deleted)} run{'' if len(deleted) == 1 else 's'}.")
+        say(f"Deleted {counted(len(deleted), 'run')}.")

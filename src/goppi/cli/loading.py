@@ -4,47 +4,55 @@ import importlib
 import importlib.util
 import re
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from goppi.agent import Agent
+from goppi.cli.terminal import stdout_to_stderr
 from goppi.core.errors import SetupError
 
-DEFAULT_AGENT = "default"
 
-
-def load_agent(source: str) -> Agent[Any]:
-    """From `FILE.py:NAME`, `package.module:NAME`, or a file that has only one agent."""
-    if source == DEFAULT_AGENT:
-        agent: Agent[Any] = Agent(name="goppi")
-        agent._source = source
-        return agent
-    match = re.fullmatch(r"(.+):(\w+)", source)
-    place, name = match.groups() if match else (source, None)
-    if place.endswith(".py"):
-        place = str(Path(place).expanduser().resolve())
-    module = _import(place)
+def load_agent(source: str) -> tuple[Agent[Any], str]:
+    """From `FILE.py:NAME`, `package.module:NAME`, or a file with one agent. Also a name that works from any folder."""
+    if match := re.fullmatch(r"(.+\.py)(?::(\w+))?", source):
+        path = Path(match[1]).expanduser().resolve()
+        if not path.is_file():
+            raise SetupError(f"There is no file {path}.")
+        place, name, load = str(path), match[2], _import_file
+    elif match := re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", source):
+        place, name, load = match[1], match[2], _import_module
+    else:  # A bare word is never imported: it is most likely the start of a prompt.
+        raise SetupError(f"{source!r:.80} is not FILE.py:NAME. Put a prompt of several words in quotes.")
+    try:
+        with stdout_to_stderr():
+            module = load(place)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"Cannot load {place}{_line(error, place)}: {type(error).__name__}: {error}") from None
     agents = {key: value for key, value in vars(module).items() if isinstance(value, Agent)}
-    name = name or (next(iter(agents)) if len(agents) == 1 else "NAME")
+    if not agents:
+        raise SetupError(f"{place} has no Agent at its top level.")
+    if not name and len(set(map(id, agents.values()))) > 1:
+        raise SetupError(f"{place} has several agents ({', '.join(agents)}); name one, as FILE.py:NAME.")
+    name = name or next(iter(agents))
     if name not in agents:
-        raise SetupError(f"{place} has no Agent called {name}. Its agents: {', '.join(agents) or 'none'}.")
-    agents[name]._source = f"{place}:{name}"
-    return agents[name]
+        raise SetupError(f"{place} has no Agent called {name}. Its agents: {', '.join(agents)}.")
+    return agents[name], f"{place}:{name}"
 
 
-def _import(place: str) -> ModuleType:
-    if not place.endswith(".py"):
-        sys.path.insert(0, str(Path.cwd()))
-        if not re.fullmatch(r"\w+(\.\w+)*", place):
-            raise SetupError(f"{place!r:.80} is not FILE.py:NAME. Put a prompt of several words in quotes.")
-        try:
-            return importlib.import_module(place)
-        except ModuleNotFoundError as error:
-            raise SetupError(f"Cannot import {place}: {error}. An agent is given as FILE.py:NAME.") from None
+def _line(error: BaseException, place: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+    return f", line {lines[-1]}" if lines else ""
+
+
+def _import_module(place: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    return importlib.import_module(place)
+
+
+def _import_file(place: str) -> ModuleType:
     path = Path(place)
-    if not path.is_file():
-        raise SetupError(f"There is no file {path}.")
     sys.path.insert(0, str(path.parent))  # As `python FILE.py` does, so that it can import its neighbours.
     name = path.stem if path.stem not in sys.modules else f"goppi_agent_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)

@@ -7,20 +7,23 @@ from typing import Annotated, Literal
 
 import typer
 
-from goppi.cli import views
 from goppi.cli.options import AgentName, AsJson, RunId, StorePath, existing_store, time_ago
-from goppi.cli.terminal import as_json, dollars, harmless, print_json, say, table
+from goppi.cli.terminal import as_json, dollars, harmless, print_json, say, table, write
 from goppi.core.errors import NotFound, SetupError
 
 
 def runs(
     agent: AgentName = None,
-    status: Literal["running", "waiting", "done", "stopped", "failed"] | None = None,
+    status: Annotated[
+        Literal["running", "waiting", "done", "stopped", "failed"] | None, typer.Option(help="Only such runs.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to list.")] = 20,
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
+    from goppi.cli import views
+
     try:
         found = list(itertools.islice(existing_store(store).runs(agent=agent, status=status), limit))
     except NotFound:
@@ -48,19 +51,26 @@ def show(
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """Show a run: what was said and called, and each turn's tokens and cost."""
+    """Show a run's texts, calls, tokens and cost."""
+    from goppi.cli import views
+    from goppi.cli.origins import Hints, origin_of
+
     opened = existing_store(store)
-    run = opened.load(opened.resolve(run_id)).snapshot()
+    stored = opened.load(opened.resolve(run_id))
+    run = stored.snapshot()
     if json:
         print_json(run.to_dict())
         return
     say(views.status_line(run))
-    origin = f", {'forked from' if run.base.fork else 'after'} {run.base.run_id}" if run.base else ""
-    say(f"agent {run.agent}, model {run.model}, started {views.local_time(run.started_at)}{origin}\n")
+    base = f", {'forked from' if run.base.fork else 'after'} {run.base.run_id}" if run.base else ""
+    say(f"agent {run.agent}, model {run.model}, started {views.local_time(run.started_at)}{base}")
+    if (origin := origin_of(stored)) and origin.is_scripted:
+        say("The model was the demo's script; its tokens and costs are simulated.")
+    say()
     views.transcript(run, full=full)
     say()
     views.turn_table(run)
-    views.next_steps(run, store, sys.stdout)
+    views.next_steps(run, Hints.of(stored, store), sys.stdout)
 
 
 def audit(
@@ -73,8 +83,11 @@ def audit(
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """List every call that was not a read, with its decision and outcome."""
-    from goppi.reports.audit import audit_rows, write_csv
+    """List every call that was not a read.
+
+    Each comes with its decision and its outcome.
+    """
+    from goppi.reports.audit import audit_rows, csv_lines
 
     if csv and json:
         raise SetupError("Give --csv or --json, not both.")
@@ -86,9 +99,11 @@ def audit(
     if json:
         print_json(list(rows))
     elif csv:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # Without the BOM, Excel reads Hangul as mojibake.
-            sys.stdout.reconfigure(encoding="utf-8-sig", newline="")
-        write_csv(rows, sys.stdout, escape=harmless if sys.stdout.isatty() else str)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
+        write("\ufeff")  # Without the BOM, Excel reads Hangul as mojibake.
+        for line in csv_lines(rows, escape=harmless):
+            write(line)
     else:
         table(
             ["time", "run", "tool", "effect", "decision", "by", "outcome", "input"],

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,16 +13,19 @@ if TYPE_CHECKING:
     from goppi.store.base import Store
 
 RunId = Annotated[str, typer.Argument(metavar="ID", help="A run's id, or enough of its start.")]
-StorePath = Annotated[str | None, typer.Option("--store", help="Default: GOPPI_STORE, else .goppi/runs.db.")]
+StorePath = Annotated[
+    str | None, typer.Option("--store", metavar="PATH", help="Default: GOPPI_STORE, else .goppi/runs.db.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-BaseUrl = Annotated[str | None, typer.Option(help="A server that speaks the Messages API.")]
+BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="A server that speaks the Messages API.")]
 Model = Annotated[str | None, typer.Option(help="Use this model in place of the agent's.")]
 Turns = Annotated[int | None, typer.Option(help="The limit on turns.")]
 Usd = Annotated[float | None, typer.Option(help="The cap in US dollars.")]
 Seconds = Annotated[float | None, typer.Option(help="The limit on running time.")]
 AgentName = Annotated[str | None, typer.Option("--agent", help="Only the runs of this agent.")]
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+# No "m": someone who meant months would prune all but the last minutes.
+_UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
 def existing_store(location: "str | os.PathLike[str] | None") -> "Store":
@@ -32,12 +34,7 @@ def existing_store(location: "str | os.PathLike[str] | None") -> "Store":
     return open_store(location, create=False)
 
 
-def store_option(location: object) -> str:
-    """For the commands that we suggest."""
-    return f" --store {shlex.quote(str(location))}" if location else ""
-
-
 def time_ago(age: str) -> float:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", age.strip())):
-        raise SetupError(f"{age!r} is not an age such as 90m, 12h or 30d.")
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|min|h|d|w)", age.strip())):
+        raise SetupError(f"{age!r} is not an age such as 90min, 12h, 30d or 8w.")
     return time.time() - float(match[1]) * _UNITS[match[2]]

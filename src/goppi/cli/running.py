@@ -1,36 +1,21 @@
 """Commands that run an agent."""
 
 import re
-import sys
-from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from itertools import takewhile
+from typing import Annotated, Any
 
 import typer
 
-from goppi.cli.options import (
-    AsJson,
-    BaseUrl,
-    Model,
-    RunId,
-    Seconds,
-    StorePath,
-    Turns,
-    Usd,
-    existing_store,
-    store_option,
-)
-from goppi.cli.terminal import ask, is_interactive, say, warn
-from goppi.core.entries import Started
+from goppi.cli.options import AsJson, BaseUrl, Model, RunId, Seconds, StorePath, Turns, Usd
+from goppi.cli.terminal import warn
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 
-if TYPE_CHECKING:
-    from goppi.agent import Agent
-    from goppi.core.run import Call, Run
-
-Source = Annotated[str | None, typer.Argument(metavar="[FILE.py:NAME]", help="The agent.")]
-After = Annotated[str | None, typer.Option(metavar="ID", help="Continue the conversation of this run.")]
+Source = Annotated[
+    str | None, typer.Argument(metavar="[FILE.py:NAME]", help="The agent. Default: that of the earlier run.")
+]
+After = Annotated[str | None, typer.Option(metavar="ID", help="Continue the conversation of this run, with its agent.")]
 
 
 def run(
@@ -49,21 +34,19 @@ def run(
     json: AsJson = False,
 ) -> None:
     """Run an agent on a prompt."""
+    from goppi.cli.choosing import choose_agent
     from goppi.cli.driving import drive, report
+    from goppi.cli.prompts import read_prompt
 
     if len(words) > 2:
         raise SetupError("Give [FILE.py:NAME] PROMPT, with the prompt in quotes.")
-    if len(words) == 1 and re.fullmatch(r"\S+\.py(:\w+)?", words[0]):
-        raise SetupError(f"Give a prompt after {words[0]}.")
-    agent = _agent(words[0] if len(words) == 2 else None, _limits(turns, usd, seconds), model, base_url, store)
-    prompt = _read_stdin() if words[-1] == "-" else words[-1]
-    earlier = _resolve(agent, after)
-    result = drive(
-        agent,
-        lambda progress: agent.run(prompt, after=earlier, run_id=run_id, context=context, on_event=progress),
-        shows_text=sys.stderr.isatty(),
-    )
-    report(agent, result, json=json)
+    if len(words) == 1 and re.fullmatch(r"\S+\.py(:\w+)?|[\w.]+:[a-zA-Z_]\w*", words[0]):
+        raise SetupError(f"Give a prompt after {words[0]}, or - to read it from standard input.")
+    source, limits = words[0] if len(words) == 2 else None, _limits(turns, usd, seconds)
+    with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
+        prompt = read_prompt() if words[-1] == "-" else words[-1]
+        begin = partial(chosen.agent.run, prompt, after=chosen.earlier, run_id=run_id, context=context)
+        report(chosen, drive(chosen, begin, json=json), json=json)
 
 
 def chat(
@@ -72,32 +55,38 @@ def chat(
     model: Model = None,
     turns: Turns = None,
     usd: Usd = None,
+    seconds: Seconds = None,
     base_url: BaseUrl = None,
     store: StorePath = None,
 ) -> None:
-    """Talk to an agent. Each message is a run that continues the one before; end with Ctrl-D or /exit."""
+    """Talk to an agent.
+
+    Each message is a run that continues the one before, with limits of its own. End with Ctrl-D or /exit.
+    """
     from goppi.cli import views
-    from goppi.cli.driving import drive, report
+    from goppi.cli.choosing import choose_agent
+    from goppi.cli.driving import EXIT_CODES, drive, interrupted_code, report
+    from goppi.cli.prompts import chat_lines
 
-    agent = _agent(source, _limits(turns, usd, None), model, base_url, store)
-    last, live = _resolve(agent, after), sys.stdout.isatty()
-    while (line := ask("> " if is_interactive() else "")) not in (None, "/exit"):
-        if not line:
-            continue
-        result = drive(agent, partial(_send, agent, line, last), shows_text=live)
-        if result.status == "waiting":
-            report(agent, result, json=False)
-        if result.status == "done" and not live:
-            say(result.text)
-        warn(f"[{views.status_line(result)}]")
-        # A message that the API refuses would spoil every later one.
-        last = result.id if result.turns and result.reason != "refusal" else last
+    limits, code = _limits(turns, usd, seconds), 0
+    with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
+        last = chosen.earlier
+        try:
+            for line in filter(None, takewhile("/exit".__ne__, chat_lines())):
+                result = drive(chosen, partial(chosen.agent.run, line, after=last))
+                if result.status == "waiting":
+                    report(chosen, result)
+                warn(views.status_line(result))
+                code = EXIT_CODES[result.status] or code
+                # A message that the API refuses would spoil every later one.
+                last = result.id if result.turns and result.reason != "refusal" else last
+        except KeyboardInterrupt as interrupt:
+            warn("")
+            code = interrupted_code(interrupt)
     if last:
-        warn(f"Continue with: goppi chat {f'{source} ' if source else ''}--after {last}")
-
-
-def _send(agent: "Agent[Any]", line: str, after: str | None, progress: Any) -> "Run[Any]":
-    return agent.run(line, after=after, on_event=progress)
+        named = [source] if source and last == chosen.earlier else []
+        warn(f"Continue with: {chosen.hints.command('chat', *named, '--after', last)}")
+    raise typer.Exit(code)
 
 
 def resume(
@@ -110,33 +99,43 @@ def resume(
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """Continue an interrupted, waiting, stopped or failed run. Name the agent if the CLI did not start the run."""
+    """Continue an interrupted, waiting, stopped or failed run.
+
+    Name the agent if the run was started from Python.
+    """
+    from goppi.cli.choosing import choose_agent
     from goppi.cli.driving import drive, report
 
-    with ExitStack() as stack:
-        agent, run_id = _agent_of(stack, run_id, source, None, base_url, store)
-        limits = _limits(turns, usd, seconds)
-        result = drive(agent, lambda p: agent.resume(run_id, limits=limits, on_event=p), shows_text=sys.stderr.isatty())
-    report(agent, result, json=json)
+    limits = _limits(turns, usd, seconds)
+    with choose_agent(source, run_id, resumes=True, base_url=base_url, store=store) as chosen:
+        begin = partial(chosen.agent.resume, chosen.earlier or run_id, limits=limits)
+        report(chosen, drive(chosen, begin, json=json), json=json)
 
 
 def fork(
     run_id: RunId,
-    turn: Annotated[int, typer.Argument(help="How many turns to keep.")],
+    turn: Annotated[int, typer.Argument(metavar="TURN", help="How many turns to keep.")],
     source: Source = None,
     prompt: Annotated[str | None, typer.Option(help="A message to add at that point.")] = None,
     model: Model = None,
+    turns: Turns = None,
+    usd: Usd = None,
+    seconds: Seconds = None,
     base_url: BaseUrl = None,
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """Start a new run from the first turns of another, with today's agent."""
+    """Start a new run from the first turns of another.
+
+    It uses the agent as it is now. Repeating an effect of the other run needs approval.
+    """
+    from goppi.cli.choosing import choose_agent
     from goppi.cli.driving import drive, report
 
-    with ExitStack() as stack:
-        agent, run_id = _agent_of(stack, run_id, source, model, base_url, store)
-        result = drive(agent, lambda p: agent.fork(run_id, turn, prompt, on_event=p), shows_text=sys.stderr.isatty())
-    report(agent, result, json=json)
+    limits = _limits(turns, usd, seconds)
+    with choose_agent(source, run_id, model=model, base_url=base_url, store=store, limits=limits) as chosen:
+        begin = partial(chosen.agent.fork, chosen.earlier or run_id, turn, prompt)
+        report(chosen, drive(chosen, begin, json=json), json=json)
 
 
 def demo(
@@ -146,68 +145,28 @@ def demo(
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """A support agent handles a Korean ticket about a card that was charged twice."""
-    from goppi.cli.driving import ask_person, drive, report
-    from goppi.demo import Demo
+    """Watch a support agent handle a ticket; no key is needed.
 
-    def approve_unattended(agent: "Agent[Any]", run: "Run[Any]", call: "Call") -> bool:
-        if call.needs == "approval":
-            warn(f"  There is no terminal to ask, so the demo approves its own call of {call.name}.")
-            agent.approve(run.id, call.id, "no terminal", by="goppi demo")
-        return call.needs == "approval"
+    The ticket is in Korean, about a card that was charged twice. The model is scripted and the tools are real.
+    """
+    from goppi.cli.asking import approve_unattended
+    from goppi.cli.choosing import choose_agent
+    from goppi.cli.driving import drive, report
+    from goppi.cli.origins import Origin
 
-    with Demo(live=live, base_url=base_url, model=model, store=store) as desk:
-        agent, prompt = desk.agent, desk.open_ticket()
-        warn(f"{desk.notice}\n\n{prompt}")
-        decide = ask_person if is_interactive() else approve_unattended
-        result = drive(agent, lambda progress: agent.run(prompt, on_event=progress), decide=decide)
-        warn(f"\n{desk.outcome()}\nSee the whole run with: goppi show {result.id}{store_option(store)}")
-    report(agent, result, json=json)
+    origin = Origin(demo=True, live=live)
+    with choose_agent(None, None, origin=origin, model=model, base_url=base_url, store=store) as chosen:
+        assert chosen.demo
+        begin = partial(chosen.agent.run, chosen.demo.open_ticket())
+        result = drive(chosen, begin, json=json, decide=approve_unattended)
+        warn(f"\n{chosen.demo.outcome()}\nSee the whole run with: {chosen.hints.command('show', result.id)}")
+        report(chosen, result, json=json)
 
 
 def _limits(turns: int | None, usd: float | None, seconds: float | None) -> Limits:
-    given: dict[str, Any] = {"turns": turns, "usd": usd, "seconds": seconds}
-    return Limits(**{name: value for name, value in given.items() if value is not None})
-
-
-def _agent(
-    source: str | None, limits: Limits, model: str | None, base_url: str | None, store: str | None
-) -> "Agent[Any]":
-    from goppi.cli.loading import DEFAULT_AGENT, load_agent
-
-    agent = load_agent(source or DEFAULT_AGENT)
-    changes: dict[str, Any] = {"model": model, "base_url": base_url, "store": store}
-    changes["limits"] = agent.limits.updated(limits.given) if limits.given else None
-    changes = {name: value for name, value in changes.items() if value is not None}
-    return agent.replace(**changes) if changes else agent
-
-
-def _agent_of(
-    stack: ExitStack, run_id: str, source: str | None, model: str | None, base_url: str | None, store: str | None
-) -> "tuple[Agent[Any], str]":
-    """The agent that is named, or else the one that the run was started with, and the run's whole id."""
-    if not source:
-        opened = existing_store(store)
-        run_id = opened.resolve(run_id)
-        started = opened.load(run_id).entries[0]
-        assert isinstance(started, Started)
-        if not started.source:
-            raise SetupError(f"Run {run_id} was started from Python; name its agent too, as FILE.py:NAME.")
-        source = started.source
-        if source.startswith("demo:"):
-            from goppi.demo import Demo
-
-            return stack.enter_context(Demo.from_source(source, store=store)).agent, run_id
-    agent = _agent(source, Limits(), model, base_url, store)
-    return agent, _resolve(agent, run_id) or run_id
-
-
-def _resolve(agent: "Agent[Any]", prefix: str | None) -> str | None:
-    return prefix and existing_store(agent.store).resolve(prefix)
-
-
-def _read_stdin() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SetupError(f"The prompt on standard input must be UTF-8: {error}") from None
+    options = {"turns": turns, "usd": usd, "seconds": seconds}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if not 0 < value < float("inf"):
+            raise SetupError(f"--{name} must be a number above zero.")
+    return Limits(**given)

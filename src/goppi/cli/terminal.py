@@ -1,21 +1,50 @@
 """Printing. Text from models and tools is data: it never moves the cursor, and never breaks a run."""
 
 import codecs
+import io
 import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from goppi.core.errors import GoppiError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 # Also what takes no room or passes for a blank, which could hide something from an approver.
-_INVISIBLE = "\u115f\u1160\u3164\uffa0\u034f"
+_INVISIBLE = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+_NUMBER = re.compile(r"([~$]*[\d,.]+s?)?")
 _NARROWEST = 20
+
+
+def prepare_streams() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed by whoever started us.
+            setattr(sys, name, open(os.devnull, "r+", encoding="utf-8"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # A legacy code page has no emoji.
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """What users' code and its child processes print must not end up in the answer or the JSON."""
+    descriptor = sys.stdout.fileno()
+    saved = os.dup(descriptor)
+    os.dup2(sys.stderr.fileno(), descriptor)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, descriptor)
+        os.close(saved)
 
 
 def _escape(character: str) -> str:
@@ -28,7 +57,7 @@ def harmless(text: str) -> str:
 
 def exact(text: str) -> str:
     """One line that shows every character, even where the terminal's code page lacks it."""
-    shown = "".join(c if c.isprintable() and c not in _INVISIBLE else _escape(c) for c in text)
+    shown = "".join(c if c.isprintable() and not _INVISIBLE.match(c) else _escape(c) for c in text)
     encoding = sys.stderr.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -47,8 +76,11 @@ def write(text: str, file: TextIO | None = None) -> None:
     try:
         file.write(text)
         file.flush()
-    except OSError:  # The reader has gone, as `head` does. The run's own exit code still counts.
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+        # A reader that has gone, as `head` does, or lost progress, leaves the run's own exit code.
+        if file is not sys.stderr and not isinstance(error, BrokenPipeError):
+            raise GoppiError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def say(text: str = "", file: TextIO | None = None) -> None:
@@ -65,16 +97,19 @@ def print_json(value: object) -> None:
     write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def dollars(cost: float, *, estimate: bool = False) -> str:
     return f"{'~' if estimate else ''}${cost:.4f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
     """Numbers go right. On a terminal the last column is cut to fit; ids never are."""
-    rows = list(rows)
     cells = [list(header), *([f"{v:,}" if type(v) is int else one_line(str(v or "")) for v in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    right = [bool(re.fullmatch(r"[~$]*[\d,.]+[s%]?", cell)) for cell in cells[-1]]
+    right = [any(column[1:]) and all(map(_NUMBER.fullmatch, column[1:])) for column in zip(*cells, strict=True)]
     room = shutil.get_terminal_size().columns if (file or sys.stdout).isatty() else 400
     last = max(_NARROWEST, room - sum(widths[:-1]) - 2 * len(widths))
     lines = []
@@ -87,11 +122,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO 
 
 
 def is_interactive() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+    return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def ask(question: str) -> str | None:
     """None at the end of input."""
+    with suppress(ImportError):
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
     write(question, sys.stderr)
     line = sys.stdin.readline()
     return line.strip() if line else None

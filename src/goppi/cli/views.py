@@ -1,15 +1,11 @@
-"""Runs and their progress, as text."""
+"""Runs, as text."""
 
-import shlex
-import sys
 import time
 from typing import Any, TextIO
 
-from goppi.cli.options import store_option
-from goppi.cli.terminal import as_json, dollars, exact, harmless, one_line, say, table, warn, write
-from goppi.core.events import Event
-from goppi.core.run import Call, Run, resume_command
-from goppi.core.values import describe
+from goppi.cli.origins import Hints
+from goppi.cli.terminal import as_json, counted, dollars, exact, one_line, say, table
+from goppi.core.run import Call, Run
 
 
 def local_time(at: float) -> str:
@@ -30,7 +26,9 @@ def turn_table(run: Run[Any], file: TextIO | None = None) -> None:
 
 def status_line(run: Run[Any]) -> str:
     cost = dollars(run.cost, estimate=run.cost_is_estimate)
-    return f"{run.id} {run.status}, {len(run.turns)} turns, {cost}" + (f": {run.detail}" if run.detail else "")
+    return f"{run.id} {run.status}, {counted(len(run.turns), 'turn')}, {cost}" + (
+        f": {one_line(run.detail, 1000)}" if run.detail else ""
+    )
 
 
 def transcript(run: Run[Any], *, full: bool) -> None:
@@ -50,7 +48,7 @@ def transcript(run: Run[Any], *, full: bool) -> None:
             if call.outcome:
                 say(f"    {call.outcome}: {shown(call.text)}")
     for attempt in run.broken_attempts:
-        say(f"broken attempt at {local_time(attempt.at)}: {attempt.error}")
+        say(f"broken attempt at {local_time(attempt.at)}: {shown(attempt.error)}")
 
 
 def pending_call(call: Call, file: TextIO) -> None:
@@ -63,45 +61,13 @@ def pending_call(call: Call, file: TextIO) -> None:
         say(f"  {exact(name)}: {exact(as_json(value))}", file)
 
 
-def next_steps(run: Run[Any], store: object, file: TextIO) -> None:
-    where = store_option(store)
+def next_steps(run: Run[Any], hints: Hints, file: TextIO) -> None:
     for call in run.pending:
         pending_call(call, file)
-        ids = exact(shlex.join([run.id, call.id]))
-        if call.needs == "approval":
-            say(f"  goppi approve {ids}{where}\n  goppi deny {ids} --reason TEXT{where}", file)
-        else:
-            say(f"  goppi settle {ids} --result TEXT [--error]{where}", file)
+        choices = [["approve"], ["deny", "--reason", "TEXT"]]
+        if call.needs == "settlement":
+            choices = [["settle", "--result", "TEXT"], ["settle", "--result", "TEXT", "--error"]]
+        for verb, *options in choices:
+            say(f"  $ {exact(hints.command(verb, run.id, call.id, *options))}", file)
     if run.status not in ("done", "running"):
-        say(f"Continue with: {resume_command(run.id, run.reason)}{where}", file)
-
-
-class Progress:
-    """Live progress on standard error, which leaves standard output to the answer."""
-
-    def __init__(self, *, shows_text: bool = True) -> None:
-        self.run_id: str | None = None
-        self._shows_text = shows_text
-        self._mid_line = False
-
-    def __call__(self, event: Event) -> None:
-        if event.type == "start":
-            self.run_id = event.run_id
-        elif event.type == "text" and self._shows_text and event.text:
-            write(harmless(event.text), sys.stderr)
-            self._mid_line = not event.text.endswith("\n")
-        elif event.type == "tool_call":
-            self._line(f"  > {event.name} {one_line(as_json(event.input), 120)}")
-        elif event.type == "tool_result":
-            self._line(f"  < {one_line(event.name)} {event.outcome}: {one_line(describe(event.result), 120)}")
-        elif event.type == "retry":
-            self._line(f"  ! asking again{f' in {event.delay:.1f}s' if event.delay else ''}: {event.reason}")
-        elif event.type in ("turn", "end"):
-            self._line(None)
-
-    def _line(self, text: str | None) -> None:
-        if self._mid_line:
-            warn("")
-        self._mid_line = False
-        if text:
-            warn(text)
+        say(f"Continue with: {hints.resume(run.id, run.reason)}", file)

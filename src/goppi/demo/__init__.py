@@ -1,21 +1,19 @@
 """A customer-support agent with real tools."""
 
 import os
+import sqlite3
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from goppi.agent import Agent
-from goppi.claude.models import DEFAULT_MODEL
 from goppi.core.errors import StoreError
 from goppi.core.limits import Limits
-from goppi.core.values import decode, encode
 from goppi.demo.desk import Desk
 from goppi.demo.script import support_script
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel
 
-SOURCE = "demo:"
 SYSTEM = """You are a customer-support agent for an online shop in Korea.
 Read the ticket first. If the payments show that one order was charged twice, refund the later payment.
 Then reply to the customer once, in their language, set the ticket to resolved, and report what you did."""
@@ -24,27 +22,26 @@ Then reply to the customer once, in their language, set the ticket to resolved, 
 class Demo:
     """Its files lie beside the store. A user's key goes to a server only with `live`."""
 
-    def __init__(self, *, live: bool, base_url: str | None, model: str | None, store: str | None) -> None:
+    def __init__(self, *, live: bool, base_url: str | None, store: str | None) -> None:
         location = open_store(store).location
         folder = Path(".goppi" if location == ":memory:" else Path(location).parent, "demo")
         try:
             self.desk = Desk(folder, os.environ.get("GOPPI_DEMO_SMTP"))
-        except OSError as error:
-            raise StoreError(f"Cannot make the demo's folder {folder}: {error.strerror}.") from None
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"Cannot use the demo's folder {folder} ({error}); choose another --store.") from None
         self._stack = ExitStack()
         self._ticket_id = ""
-        source = SOURCE + encode({"live": live, "base_url": base_url, "model": model}).decode()
         if live:
-            self.notice = "The model is Claude. This run is billed to your key, up to $1."
+            self.notice = "The model is Claude. This run is billed to your key."
         elif base_url:
-            self.notice = f"The model is whatever serves {base_url}. Costs are at Claude's prices."
+            self.notice = f"The model is whatever serves {base_url}. Costs are simulated at Claude's prices."
         else:
             self.notice = "The model is scripted, over HTTP on loopback; its tokens and costs are simulated. "
             self.notice += "The tools are real. Use --live for Claude."
             base_url = self._stack.enter_context(ScriptedModel(support_script, latency=0.2, pace=0.01).serve())
+            os.environ["no_proxy"] = "127.0.0.1"  # A company's proxy cannot reach our loopback.
         self.agent: Agent[str] = Agent(
             name="support",
-            model=model or DEFAULT_MODEL,
             system=SYSTEM,
             tools=self.desk.tools(),
             limits=Limits(turns=12, usd=1),
@@ -52,11 +49,6 @@ class Demo:
             base_url=base_url,
             api_key=None if live else "no-key",
         )
-        self.agent._source = source
-
-    @classmethod
-    def from_source(cls, source: str, *, store: str | None) -> Self:
-        return cls(**decode(source.removeprefix(SOURCE)), store=store)
 
     def __enter__(self) -> Self:
         return self
@@ -65,8 +57,10 @@ class Demo:
         self._stack.close()
 
     def open_ticket(self) -> str:
-        """The prompt for a new ticket."""
+        """The prompt for a new ticket, which joins the notice."""
         self._ticket_id = self.desk.open_ticket()
+        ticket = self.desk.get_ticket(self._ticket_id)
+        self.notice += f"\n\n{ticket['id']}: {ticket['subject']}\n{ticket['body']}"
         return f"Handle {self._ticket_id}."
 
     def outcome(self) -> str:

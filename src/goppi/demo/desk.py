@@ -6,13 +6,14 @@ import smtplib
 import sqlite3
 import ssl
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from email.message import EmailMessage
 from email.utils import formatdate
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from goppi.core.errors import SetupError
 from goppi.tools.context import Context, ToolError
@@ -34,11 +35,17 @@ class Status(StrEnum):
     RESOLVED = "resolved"
 
 
+def _smtp_address(url: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("smtp", "smtps") and parts.hostname and parts.port != 0:
+            return parts
+    raise SetupError("GOPPI_DEMO_SMTP must look like smtp://host:port or smtps://user:password@host")
+
+
 class Desk:
     def __init__(self, folder: Path, smtp_url: str | None = None) -> None:
-        self.folder, self.smtp = folder, urlsplit(smtp_url) if smtp_url else None
-        if self.smtp and (self.smtp.scheme not in ("smtp", "smtps") or not self.smtp.hostname):
-            raise SetupError("GOPPI_DEMO_SMTP must look like smtp://host:port or smtps://user:password@host")
+        self.folder, self.smtp = folder, _smtp_address(smtp_url) if smtp_url else None
         folder.mkdir(parents=True, exist_ok=True)
         with self._db() as db:
             db.executescript(_SCHEMA)
@@ -133,16 +140,16 @@ class Desk:
         assert self.smtp and self.smtp.hostname
         url, address, tls = self.smtp, (self.smtp.hostname, self.smtp.port or 0), ssl.create_default_context()
         secure = url.scheme == "smtps"
-        with (
-            smtplib.SMTP_SSL(*address, timeout=30, context=tls)
-            if secure
-            else smtplib.SMTP(*address, timeout=30) as smtp
-        ):
+        connect = partial(smtplib.SMTP_SSL, context=tls) if secure else smtplib.SMTP
+        # We go by the sender's domain, since looking up this host's name can hang.
+        with closing(connect(*address, mail["From"].addresses[0].domain, timeout=30)) as smtp:
             if url.username:
                 if not secure:
                     smtp.starttls(context=tls)  # A password never travels in the clear.
                 smtp.login(unquote(url.username), unquote(url.password or ""))
             smtp.send_message(mail)
+            with suppress(OSError):  # The mail has been accepted, whatever becomes of the goodbye.
+                smtp.quit()
 
     @contextmanager
     def _db(self) -> Iterator[sqlite3.Connection]:

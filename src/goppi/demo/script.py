@@ -2,7 +2,7 @@
 
 import re
 
-from goppi.core.values import decode
+from goppi.core.values import decode, describe
 from goppi.testing import Reply, Request, call
 
 _APOLOGY = (
@@ -17,7 +17,7 @@ def support_script(request: Request) -> Reply:
     if not results:
         return Reply("티켓을 먼저 확인하겠습니다.", call("get_ticket", ticket_id=ticket_id))
     if failed := next((result for result in results if result.get("is_error")), None):
-        return Reply(f"{ticket_id} 처리를 마치지 못했습니다. 담당자의 확인이 필요합니다: {failed['content']}")
+        return Reply(f"{ticket_id} 처리를 마치지 못했습니다. 담당자의 확인이 필요합니다: {describe(failed['content'])}")
     duplicate = decode(results[0]["content"])["payments"][-1]
     steps = [
         Reply(

@@ -1,14 +1,20 @@
 """Every call that was not a read: who allowed it, and what became of it."""
 
 import csv
+import io
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any, TextIO
+from typing import Any
 
 import msgspec
 
 from goppi.core.run import Run
 from goppi.core.values import Effect, Json, encode
+
+# Where a spreadsheet splits on semicolons or tabs, a cell also begins after one, or on a new line.
+_FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=(?:[^\S\t\r\n]|")*[=+\-@＝＋－＠])')
 
 
 class AuditRow(msgspec.Struct, frozen=True):
@@ -70,14 +76,13 @@ def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
             )
 
 
-def write_csv(rows: Iterable[AuditRow], file: TextIO, escape: Callable[[str], str] = str) -> None:
-    # Quoting everything keeps a field whole where the spreadsheet splits on semicolons.
-    writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-    writer.writerow(AuditRow.__struct_fields__)
-    writer.writerows([escape(_cell(value)) for value in msgspec.structs.astuple(row)] for row in rows)
+def csv_lines(rows: Iterable[AuditRow], escape: Callable[[str], str] = str) -> Iterator[str]:
+    """With an apostrophe before anything that a spreadsheet would take for a formula."""
+    for values in itertools.chain([AuditRow.__struct_fields__], map(msgspec.structs.astuple, rows)):
+        line = io.StringIO()
+        csv.writer(line, quoting=csv.QUOTE_ALL).writerow(_FORMULA.sub("'", escape(_text(value))) for value in values)
+        yield line.getvalue()
 
 
-def _cell(value: object) -> str:
-    text = "" if value is None else value if isinstance(value, str) else encode(value).decode()
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if is_formula else text
+def _text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else encode(value).decode()

@@ -1,0 +1,72 @@
+"""Which agent a command runs: the one that is named, or else the one that an earlier run was started with."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from goppi.agent import Agent
+from goppi.cli.loading import load_agent
+from goppi.cli.options import existing_store
+from goppi.cli.origins import Hints, Origin, origin_of
+from goppi.cli.terminal import as_json
+from goppi.core.errors import SetupError
+from goppi.core.limits import Limits
+
+if TYPE_CHECKING:
+    from goppi.demo import Demo
+
+
+@dataclass(frozen=True)
+class Chosen:
+    agent: Agent[Any]
+    earlier: str | None  # The whole id of the earlier run.
+    hints: Hints
+    demo: "Demo | None"
+
+
+@contextmanager
+def choose_agent(
+    source: str | None,
+    earlier: str | None,
+    *,
+    origin: Origin | None = None,
+    resumes: bool = False,
+    model: str | None = None,
+    base_url: str | None = None,
+    store: str | None,
+    limits: Limits | None = None,
+) -> Iterator[Chosen]:
+    if base_url and "?" in base_url:
+        raise SetupError("--base-url is stored with the run, and a query may hold a secret; use ANTHROPIC_BASE_URL.")
+    agent, name = load_agent(source) if source else (None, None)
+    must_name = None
+    if earlier is not None:
+        opened = existing_store(store or (agent.store if agent else None))
+        earlier = opened.resolve(earlier)
+        origin = origin_of(opened.load(earlier))
+        if not origin and not agent:
+            raise SetupError(f"Run {earlier} was started from Python; name its agent too, as FILE.py:NAME.")
+        must_name = source if resumes and not origin else None
+        if not agent and origin and origin.agent:
+            agent, name = load_agent(origin.agent)
+            store = store or (opened.location if agent.store else None)  # Where the run is, whatever the file says.
+    origin = origin or Origin()
+    origin = replace(origin, agent=name, demo=origin.demo and not agent)
+    origin = replace(origin, model=model or origin.model, base_url=base_url or origin.base_url)
+
+    with ExitStack() as stack:
+        demo, changes = None, {"model": origin.model, "base_url": origin.base_url, "store": store}
+        if origin.demo:
+            from goppi.demo import Demo
+
+            demo = stack.enter_context(Demo(live=origin.live, base_url=origin.base_url, store=store))
+        agent = demo.agent if demo else agent or Agent(name="goppi")
+        given: dict[str, Any] = {option: value for option, value in changes.items() if value}
+        if limits and limits.given:
+            given["limits"] = agent.limits.updated(limits.given)
+        agent = agent.replace(**given) if given else agent
+        agent._source = as_json(origin)
+        yield Chosen(agent, earlier, Hints(agent.store, must_name), demo)

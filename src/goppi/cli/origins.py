@@ -1,0 +1,53 @@
+"""What the CLI records of how it started a run, and the commands that it suggests for one."""
+
+import shlex
+from dataclasses import dataclass
+
+import msgspec
+
+from goppi.core.entries import Started
+from goppi.core.run import resume_command
+from goppi.store.base import Stored
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Enough to build the agent again. With the server, or a local model's run would be resumed at Anthropic's."""
+
+    agent: str | None = None  # FILE.py:NAME; none for the plain agent and the demo's.
+    demo: bool = False
+    live: bool = False
+    model: str | None = None
+    base_url: str | None = None
+
+    @property
+    def is_scripted(self) -> bool:
+        return self.demo and not self.live and not self.base_url
+
+
+def origin_of(stored: Stored) -> Origin | None:
+    """None for a run that was started from Python."""
+    started = stored.entries[0]
+    assert isinstance(started, Started)
+    return msgspec.json.decode(started.source, type=Origin) if started.source else None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Commands that work when they are pasted."""
+
+    store: object = None
+    agent: str | None = None  # Needed to resume a run that has no origin.
+
+    @classmethod
+    def of(cls, stored: Stored, store: object, agent: str | None = None) -> "Hints":
+        return cls(store, None if origin_of(stored) else agent or "FILE.py:NAME")
+
+    def command(self, *words: str) -> str:
+        return shlex.join(["goppi", *words]) + self._store_option()
+
+    def resume(self, run_id: str, reason: str | None = None) -> str:
+        agent = f" {shlex.quote(self.agent)}" if self.agent else ""
+        return resume_command(run_id, reason) + agent + self._store_option()
+
+    def _store_option(self) -> str:
+        return f" --store {shlex.quote(str(self.store))}" if self.store else ""
