@@ -2,6 +2,8 @@
 
 import math
 import random
+import re
+import string
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +17,15 @@ _PERMANENT_TYPES = {
     *("invalid_request_error", "authentication_error", "billing_error", "permission_error"),
     *("not_found_error", "request_too_large", "validationException", "accessDeniedException"),
 }
+_TYPES_BY_STATUS = {  # For the clouds and gateways, whose errors name none.
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_IN_CREDENTIALS = string.ascii_letters + string.digits + "-_.~+/="
 _LONGEST_DELAY = 15
 _LONGEST_RETRY_AFTER = 600  # Past this a run fails, and can be resumed, rather than seem to hang.
 _FEWEST_ATTEMPTS = 3
@@ -38,7 +49,8 @@ class Retries:
         spent = not self.seconds or (elapsed >= self.seconds and attempts >= _FEWEST_ATTEMPTS)
         if spent or not failure.retryable or failure.retry_after > _LONGEST_RETRY_AFTER:
             return None
-        backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), _LONGEST_DELAY) * random.uniform(0.5, 1)
+        longest = max(_LONGEST_DELAY, self.first_delay)
+        backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), longest) * random.uniform(0.5, 1)
         return max(backoff, failure.retry_after + backoff / 4)
 
 
@@ -68,18 +80,29 @@ class Failure(Exception):
         elif self.status == 404:
             advice = f"check the model id ({model}) and the base URL"
         elif self.status == 401:
-            advice = "check ANTHROPIC_API_KEY or api_key="
+            advice = "check ANTHROPIC_API_KEY, api_key= or the client's credentials"
         elif self.kind == "spend_limit":
             advice = "raise the limit or add credit in the Claude Console"
+        elif self.status and 300 <= self.status < 400:
+            advice = "a redirect is never followed with a key, so give the final address as the base URL"
+        elif self.retry_after > _LONGEST_RETRY_AFTER:
+            advice = f"the server asks for a wait of {self.retry_after:.0f} seconds"
         status = f"HTTP {self.status} " if self.status not in (None, 200) else ""
-        message = " ".join(self.message.split())[:1000].rstrip(".")
+        message = shorten(" ".join(self.message.split()), 1000).rstrip(".")
         return f"{status}{self.kind}: {message}" + (f"; {advice}" if advice else "")
+
+
+def shorten(text: str, length: int) -> str:
+    """Never cut inside a word: half of an echoed key would escape redaction."""
+    return text if len(text) <= length else text[:length].rstrip(_IN_CREDENTIALS) + "…"
 
 
 def api_failure(status: int, headers: Mapping[str, str], body: Json) -> Failure:
     """From an error response, or from an error event under status 200."""
     error = body["error"] if isinstance(body.get("error"), dict) else body
-    kind, message = str(error.get("type") or "api_error"), str(error.get("message") or body)
+    kind, message = error.get("type"), str(error.get("message") or body)
+    if not (isinstance(kind, str) and re.fullmatch(r"[A-Za-z_]{1,60}", kind)):  # It becomes a run's `reason`.
+        kind = _TYPES_BY_STATUS.get(status, "api_error")
     details = error.get("details")
     code = str(details.get("error_code")) if isinstance(details, dict) else ""
     if code.endswith("spend_limit_reached") or "API usage limits" in message or "credit balance is too low" in message:
@@ -99,6 +122,6 @@ def _retry_after(headers: Mapping[str, str]) -> float:
             seconds = float(headers["retry-after-ms"]) / 1000
         else:
             seconds = parsedate_to_datetime(value).timestamp() - time.time() if "," in value else float(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0
     return max(0, seconds) if math.isfinite(seconds) else 0

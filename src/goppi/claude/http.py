@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import ipaddress
 import os
 import urllib.request
 from collections.abc import AsyncGenerator
@@ -13,12 +14,11 @@ from yarl import URL
 
 from goppi.claude.failures import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import Transport
+from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport
 from goppi.core.errors import SetupError
 
 API_VERSION = "2026-10-21"
 _CONNECT_SECONDS = 10
-_LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
 _SMALL_BODY = 96 * 1024
 
 # A session belongs to one event loop, and all agents on that loop share it.
@@ -85,11 +85,8 @@ class _Segments(aiohttp.Payload):
 
 class HttpTransport(Transport):
     def __init__(self, base_url: str, api_key: str) -> None:
-        try:
-            base = URL(base_url.strip())
-        except ValueError:
-            base = URL()
-        if base.scheme not in ("http", "https") or not base.host or base.user:
+        base = _web_address(str(base_url))
+        if not base or base.user or base.password is not None:
             raise SetupError("The base URL must look like https://host[:port][/path], with no user name in it.")
         self._url = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/v1/messages", keep_query=True)
         self._proxy = _proxy_for(self._url)
@@ -118,15 +115,16 @@ class HttpTransport(Transport):
                     reader.feed(chunk)
                 if not content.is_eof():
                     with suppress(TimeoutError, aiohttp.ClientError):
-                        await asyncio.wait_for(content.wait_eof(), _LINGER_SECONDS)
+                        await asyncio.wait_for(content.wait_eof(), LINGER_SECONDS)
         except (aiohttp.ClientError, OSError) as error:
             # aiohttp's errors hold the request's headers, so none of them may be chained to ours.
             unsent = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError
             cause = f"{error.status} {error.message}" if isinstance(error, aiohttp.ClientResponseError) else error
+            forbidden = isinstance(error, aiohttp.ClientHttpProxyError) and error.status in PROXY_REFUSALS
             failure = Failure(
                 "connection",
                 f"{self._url.host_port_subcomponent}: {type(error).__name__}: {cause}",
-                retryable=not isinstance(error, aiohttp.ClientConnectorCertificateError),
+                retryable=not (forbidden or isinstance(error, aiohttp.ClientConnectorCertificateError)),
                 sent=not isinstance(error, unsent),
             )
         else:
@@ -143,6 +141,27 @@ def _proxy_for(url: URL) -> URL | None:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
         return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    address = _web_address(proxy)
+    if _is_loopback(url) and address and not _is_loopback(address):
+        return None  # From another machine, that address is not this one.
     if proxy.startswith("socks"):
         raise SetupError("A SOCKS proxy is set, which needs client=anthropic.AsyncAnthropic(); or set NO_PROXY.")
-    return URL(proxy if "://" in proxy else f"http://{proxy}")
+    if address:
+        return address
+    raise SetupError(f"{url.scheme.upper()}_PROXY or ALL_PROXY must look like http://[user:password@]host[:port].")
+
+
+def _is_loopback(url: URL) -> bool:
+    try:
+        return url.host == "localhost" or ipaddress.ip_address(url.host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _web_address(text: str) -> URL | None:
+    try:
+        url = URL(text.strip())
+    except ValueError:  # Its message may hold a password.
+        return None
+    return url if url.scheme in ("http", "https") and url.host else None

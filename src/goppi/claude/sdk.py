@@ -1,10 +1,12 @@
 """The transport for `client=`: any async client of the `anthropic` package, with its own credentials."""
 
+import asyncio
+from contextlib import aclosing, suppress
 from typing import Any
 
 from goppi.claude.failures import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import Transport
+from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport
 from goppi.core.errors import SetupError
 from goppi.core.values import decode, encode
 
@@ -16,6 +18,7 @@ except ImportError:
     raise SetupError("client= takes a client of the anthropic package: pip install 'goppi[sdk]'") from None
 
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
+_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-amz-security-token")
 
 
 class SdkTransport(Transport):
@@ -25,12 +28,15 @@ class SdkTransport(Transport):
         self._client: Any = client
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
-        self.secrets = tuple(value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
+        self._given = tuple(value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
+        self.secrets = self._given
+        headers = {name.lower(): value for name, value in client.default_headers.items()}
+        self._betas = headers.get("anthropic-beta")
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
         data = b"".join(body)
-        if betas and (theirs := self._client.default_headers.get("anthropic-beta")):
-            betas = f"{theirs},{betas}"
+        if betas and self._betas:  # Ours would replace the client's.
+            betas = f"{self._betas},{betas}"
         try:
             stream = await self._client.post(
                 "/v1/messages",
@@ -45,36 +51,64 @@ class SdkTransport(Transport):
                 **({"content": data} if self._takes_bytes else {"body": decode(data)}),
             )
             async with stream:
+                self._begin(stream.response, reader)
                 await _relay(stream, reader)
             return
         except anthropic.APIStatusError as error:
             if reader.status:  # An error event among Bedrock's frames.
-                reader.feed(b"data: %b\n\n" % encode(error.body))
+                reader.feed(_frame(error.body))
             else:
-                reader.begin(error.status_code, error.response.headers)
+                self._begin(error.response, reader)
                 reader.feed(error.response.content)
             return
         except (anthropic.APIConnectionError, httpx2.HTTPError) as error:
             if reader.complete:
                 return
             cause = error.__cause__ or error
-            sent = not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
-            failure = Failure("connection", f"{type(cause).__name__}: {cause}", sent=sent)
+            sent = not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+            forbidden = isinstance(cause, httpx2.ProxyError) and str(cause).startswith(tuple(map(str, PROXY_REFUSALS)))
+            retryable = not (forbidden or "CERTIFICATE_VERIFY_FAILED" in str(cause))
+            failure = Failure("connection", f"{type(cause).__name__}: {cause}", retryable=retryable, sent=sent)
         except Failure:
             raise
-        except Exception as error:  # Mostly credentials that are missing or cannot be refreshed.
-            failure = Failure("client", f"{type(error).__name__}: {error}", retryable=False, sent=bool(reader.status))
+        except Exception as error:
+            if reader.complete:
+                return
+            message = f"{type(error).__name__}: {error}"
+            if reader.status and not isinstance(error, ImportError):  # Such as a frame with a wrong checksum.
+                failure = Failure("broken_stream", message)
+            else:  # Mostly credentials that are missing or cannot be refreshed.
+                failure = Failure("client", message, retryable=False, sent=bool(reader.status))
         raise failure  # Outside the handlers: the SDK's errors hold the request's headers.
+
+    def _begin(self, response: httpx2.Response, reader: Reader) -> None:
+        # A token that the client fetches for itself shows only on the request.
+        sent = (response.request.headers.get(name) for name in _CREDENTIAL_HEADERS)
+        self.secrets = (*self._given, *(value.removeprefix("Bearer ") for value in sent if value))
+        headers = dict(response.headers)
+        if request_id := headers.get("x-amzn-requestid"):
+            headers.setdefault("request-id", request_id)
+        if _has_aws_frames(response):
+            headers["content-type"] = "text/event-stream"
+        reader.begin(response.status_code, headers)
+
+
+def _has_aws_frames(response: httpx2.Response) -> bool:
+    return "amazon.eventstream" in response.headers.get("content-type", "")
+
+
+def _frame(event: object) -> bytes:
+    return b"data: %b\n\n" % encode(event)
 
 
 async def _relay(stream: Any, reader: Reader) -> None:
-    response = stream.response
-    if "amazon.eventstream" in response.headers.get("content-type", ""):
-        request_id = response.headers.get("x-amzn-requestid")
-        reader.begin(response.status_code, {"request-id": request_id} if request_id else {})
-        async for event in stream:
-            reader.feed(b"data: %b\n\n" % encode(event))
-    else:
-        reader.begin(response.status_code, response.headers)
-        async for chunk in response.aiter_bytes():
-            reader.feed(chunk)
+    framed = _has_aws_frames(stream.response)
+    with suppress(TimeoutError):
+        async with (
+            asyncio.timeout(None) as linger,
+            aclosing(aiter(stream if framed else stream.response.aiter_bytes())) as parts,
+        ):
+            async for part in parts:
+                reader.feed(_frame(part) if framed else part)
+                if reader.complete and linger.when() is None:
+                    linger.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)

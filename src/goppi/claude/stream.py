@@ -1,13 +1,13 @@
 """From a response's bytes, split anywhere, to one whole message or a `Failure`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any
 
 import msgspec
 
-from goppi.claude.failures import Failure, api_failure
-from goppi.core.values import Json, decode
+from goppi.claude.failures import Failure, api_failure, shorten
+from goppi.core.values import Json, decode, encode
 
 MAX_RESPONSE_BYTES = 256 * 2**20
 
@@ -47,16 +47,24 @@ class Reader:
         self._streaming = status == 200 and "event-stream" in headers.get("content-type", "event-stream")
 
     def feed(self, chunk: bytes) -> None:
+        if self.complete:
+            return
         self.received += len(chunk)
         if self.received > MAX_RESPONSE_BYTES:
             raise Failure("broken_stream", "the response is over 256 MB", retryable=False)
-        if self._streaming:
-            chunk = chunk.replace(b"\r", b"")  # JSON has no raw CR, so any is part of a line end.
-        self._buffer.append(chunk)
-        if self._streaming and b"\n" in chunk:
-            *frames, rest = b"".join(self._buffer).split(b"\n\n")
-            self._buffer = [rest] if rest else []
-            self._read(frames)
+        if not self._streaming:
+            self._buffer.append(chunk)
+            return
+        chunk = chunk.replace(b"\r", b"")  # JSON has no raw CR, so any is part of a line end.
+        if self._buffer:
+            self._buffer.append(chunk)
+            if b"\n" not in chunk:
+                return
+            chunk, self._buffer = b"".join(self._buffer), []
+        frames = chunk.split(b"\n\n")
+        if rest := frames.pop():
+            self._buffer.append(rest)
+        self._read(frames)
 
     def finish(self) -> Json:
         rest = b"".join(self._buffer)
@@ -83,12 +91,12 @@ class Reader:
         try:
             value = msgspec.json.decode(body, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeDecodeError):
-            value = {"message": body[:300].decode(errors="replace") or "no details"}
+            value = {"message": shorten(body[:10_000].decode(errors="replace").strip(), 300) or "no details"}
         if self.status != 200 or value.get("type") == "error":
             raise api_failure(self.status, self.headers, value)
         if value.get("type") != "message":
             raise Failure("api_error", "the server's answer is not a message; check the base URL", retryable=False)
-        self.message, self.complete = value, True
+        self._read([b"data:" + encode(event) for event in _as_events(value)])  # The server ignored `stream`.
 
     def _read(self, frames: list[bytes]) -> None:
         try:
@@ -97,14 +105,16 @@ class Reader:
                     event = decode(frame.partition(b"data:")[2])
                 except msgspec.DecodeError:  # Comments, or data over several lines.
                     data = b"\n".join(line[5:] for line in frame.split(b"\n") if line.startswith(b"data:"))
-                    if self.complete or not data.strip():
+                    if not data.strip():
                         continue
                     event = decode(data)
                 if event["type"] == "content_block_delta":
                     self._add(event["index"], event["delta"])
                 else:
                     self._handle(event)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                    if self.complete:
+                        return
+        except (ValueError, msgspec.DecodeError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Failure("broken_stream", f"a malformed event ({type(error).__name__}: {error})") from None
 
     def _add(self, index: int, delta: Json) -> None:
@@ -140,16 +150,22 @@ class Reader:
                     self._unannounced[index] = None
                 elif block["type"] == "text" and block.setdefault("text", "") and self._on_text:
                     self._on_text(block["text"])
+                elif block["type"] == "fallback":  # Another model has taken over.
+                    self.message["model"] = block["to"]["model"]
             case "content_block_stop":
                 self._stop(event["index"], incomplete=bool(event.get("incomplete")))
             case "message_start":
-                self.message = event["message"]
-                self.message["usage"] = self.message.get("usage") or {}
+                message = event["message"]
+                message["usage"] = _checked(message.get("usage") or {})
+                self.message = message
             case "message_delta":
                 # Counts are cumulative: replace, never add.
-                usage = event.get("usage") or {}
+                usage = _checked(event.pop("usage", None) or {})
                 self.message["usage"] |= {name: count for name, count in usage.items() if count is not None}
-                self.message |= event["delta"]
+                del event["type"]
+                for name, value in (event.pop("delta") | event).items():
+                    if value is not None:
+                        self.message[name] = value
             case "message_stop":
                 for index in list(self._pieces):
                     self._stop(index, incomplete=False)
@@ -172,12 +188,14 @@ class Reader:
         if incomplete:
             del self._blocks[index]
             self._unannounced.pop(index, None)
+            self.malformed.pop(block.get("id", ""), None)
         elif index in self._unannounced:
             block["id"], block["name"] = str(block["id"]), str(block["name"])
             block.setdefault("input", {})
             self._unannounced[index] = whole  # No arguments at all is also how a call looks when it is cut early.
-        for first, is_whole in list(self._unannounced.items()):
-            if is_whole is None:
+        while self._unannounced:
+            first = next(iter(self._unannounced))
+            if (is_whole := self._unannounced[first]) is None:
                 break
             del self._unannounced[first]
             self._on_call(self._blocks[first], is_whole)
@@ -189,6 +207,30 @@ class Reader:
             self.malformed[block["id"]] = text
             return False
         return True
+
+
+def _as_events(message: Json) -> Iterator[Json]:
+    yield {"type": "message_start", "message": message}
+    for index, block in enumerate(message.get("content") or ()):
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+    yield {"type": "message_stop"}
+
+
+def _checked(usage: Json) -> Json:
+    """Counts become money, so one that is negative or no number must not get that far."""
+    msgspec.convert(usage, _Usage)
+    return usage
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0)] | None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    input_tokens: _Count = None
+    output_tokens: _Count = None
+    cache_read_input_tokens: _Count = None
+    cache_creation_input_tokens: _Count = None
+    iterations: "list[_Usage] | None" = None
 
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode

@@ -7,6 +7,8 @@ from typing import Any
 from goppi.claude.stream import Reader
 from goppi.core.errors import SetupError
 
+LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
+PROXY_REFUSALS = (401, 403, 407)  # Answers to CONNECT that waiting does not change.
 _SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
 
 
@@ -42,6 +44,8 @@ def connect(client: object, base_url: str | None, api_key: str | None) -> Transp
 
     if api_key is None:
         api_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN") or ""
+    if not isinstance(api_key, str):
+        raise SetupError(f"api_key= takes text, not {type(api_key).__name__}.")
     api_key = api_key.strip()
     if not api_key:
         raise SetupError("No API key: set ANTHROPIC_API_KEY, or pass api_key= or client= to the Agent.")
