@@ -76,7 +76,9 @@ def plain_id(model_id: str) -> str:
 
 @lru_cache(maxsize=256)
 def lookup(model_id: str) -> Model:
-    return MODELS.get(plain_id(model_id), Model())
+    model = MODELS.get(plain_id(model_id), Model())
+    on_a_cloud = "anthropic." in model_id or "@" in model_id  # Only the Claude API has the wider strict limits.
+    return replace(model, strict=StrictLimits()) if on_a_cloud else model
 
 
 def is_retired(model_id: str) -> bool:

@@ -29,14 +29,17 @@ class Rates:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if (rate := getattr(self, field.name)) is not None and not 0 <= rate < float("inf"):
+            rate = getattr(self, field.name)
+            if rate is None and field.default is None:
+                continue
+            if not (isinstance(rate, int | float) and 0 <= rate < float("inf")):
                 raise SetupError(f"Rates({field.name}={rate!r}): give US dollars, zero or more")
 
     def write_rate(self, *, one_hour: bool) -> float:
         rate = self.cache_write_1h if one_hour else self.cache_write
         return self.input * (2 if one_hour else 1.25) if rate is None else rate
 
-    def cost(self, usage: Usage) -> float:
+    def cost(self, usage: Usage, geo: float = 1) -> float:
         tokens = (
             usage.input * self.input
             + usage.output * self.output
@@ -44,7 +47,7 @@ class Rates:
             + (usage.cache_write - usage.cache_write_1h) * self.write_rate(one_hour=False)
             + usage.cache_write_1h * self.write_rate(one_hour=True)
         )
-        return tokens / 1e6 + usage.web_searches * self.web_search
+        return tokens * geo / 1e6 + usage.web_searches * self.web_search
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def _listed(model_id: str, day: int, fast: bool) -> Tariff | None:
     from genai_prices.data_snapshot import get_snapshot  # A tenth of a second, which only a run should pay.
 
     providers = {provider.id: provider for provider in get_snapshot().providers}
-    model = providers["aws"].find_model(model_id) if "anthropic." in model_id else None
+    model = providers["aws"].find_model(model_id.rpartition("/")[2]) if "anthropic." in model_id else None
     model = model or providers["anthropic"].find_model(plain_id(model_id))
     if model is None:
         return None
@@ -88,20 +91,20 @@ def _rate_past(price: Any, start: int) -> float | None:
     return None if price is None else float(price)
 
 
-@lru_cache(maxsize=2)
-def _dearest(day: int) -> Tariff:
+@lru_cache(maxsize=4)
+def _dearest(day: int, fast: bool) -> Tariff:
     """An unknown model is never free."""
     from genai_prices.data_snapshot import get_snapshot
 
     models = get_snapshot().find_provider(None, "anthropic", None).models
-    tariffs = filter(None, (_listed(model.id, day, False) for model in models))
+    tariffs = filter(None, (_listed(model.id, day, fast) for model in models))
     dearest = max((tariff.tiers[0][1] for tariff in tariffs), key=lambda rates: rates.output)
     return Tariff(((-1, dearest),), estimated=True)
 
 
 def tariff(model_id: str, *, at: float | None = None, fast: bool = False) -> Tariff:
     day = int((time.time() if at is None else at) // _DAY)
-    return _listed(model_id, day, fast) or _dearest(day)
+    return _listed(model_id, day, fast) or _dearest(day, fast)
 
 
 def read_usage(usage: Json) -> Usage:
@@ -133,26 +136,26 @@ class Pricer:
     own: Rates | None = None
 
     def tariff(self, model: str | None = None, *, fast: bool = False) -> Tariff:
-        if self.own and model in (None, self.model):
-            return Tariff(((-1, self.own),))
-        return tariff(model or self.model, fast=fast)
+        if model and plain_id(model) != plain_id(self.model):  # A reply may add a date, or drop a cloud's prefix.
+            return tariff(model, fast=fast)
+        return Tariff(((-1, self.own),)) if self.own else tariff(self.model, fast=fast)
 
     def bill(self, reported: Json) -> Bill:
         """From a reply's `usage`. Its totals leave out compaction and other models, so iterations come first."""
-        fast = reported.get("speed") == "fast"
+        fast, geo = reported.get("speed") == "fast", geo_factor(reported)
         parts = reported.get("iterations") or [reported]
         total, cost, estimated, context = Usage(), 0.0, False, 0
         for part in parts:
             usage, prices = read_usage(part), self.tariff(part.get("model"), fast=fast)
             total += usage
-            cost += prices.rates(usage.prompt).cost(usage)
+            cost += prices.rates(usage.prompt).cost(usage, geo)
             estimated |= prices.estimated
             if part.get("type", "message") in ("message", "fallback_message"):
                 context = usage.prompt + usage.output
         if searches := max(0, read_usage(reported).web_searches - total.web_searches):
             total += Usage(web_searches=searches)
             cost += searches * self.tariff().rates(0).web_search
-        return Bill(total, cost * geo_factor(reported), estimated, context)
+        return Bill(total, cost, estimated, context)
 
 
 def geo_factor(request_or_usage: Json) -> float:
