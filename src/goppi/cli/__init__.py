@@ -44,6 +44,8 @@ def _load_dotenv() -> None:
 
     try:
         load_dotenv(".env", encoding="utf-8-sig")
+    except UnicodeEncodeError:
+        raise SetupError(".env has text that this locale cannot put in a variable; set PYTHONUTF8=1.") from None
     except ValueError:
         raise SetupError(".env is not UTF-8 text; save it as UTF-8.") from None
     except OSError as error:

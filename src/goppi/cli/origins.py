@@ -1,6 +1,8 @@
 """What the CLI records of how it started a run, and the commands that it suggests for one."""
 
 import shlex
+import shutil
+import sys
 from dataclasses import dataclass
 
 import msgspec
@@ -31,6 +33,13 @@ def origin_of(stored: Stored) -> Origin | None:
     return msgspec.json.decode(started.source, type=Origin) if started.source else None
 
 
+def _program() -> list[str]:
+    """After `make demo`, or from a virtual environment that is not active, `goppi` is not on the path."""
+    if shutil.which("goppi"):
+        return ["goppi"]
+    return [sys.executable, "-m", "goppi"] if sys.argv[0].endswith("__main__.py") else [sys.argv[0]]
+
+
 @dataclass(frozen=True)
 class Hints:
     """Commands that work when they are pasted."""
@@ -43,11 +52,12 @@ class Hints:
         return cls(store, None if origin_of(stored) else agent or "FILE.py:NAME")
 
     def command(self, *words: str) -> str:
-        return shlex.join(["goppi", *words]) + self._store_option()
+        return shlex.join([*_program(), *words]) + self._store_option()
 
     def resume(self, run_id: str, reason: str | None = None) -> str:
         agent = f" {shlex.quote(self.agent)}" if self.agent else ""
-        return resume_command(run_id, reason) + agent + self._store_option()
+        command = shlex.join(_program()) + resume_command(run_id, reason).removeprefix("goppi")
+        return command + agent + self._store_option()
 
     def _store_option(self) -> str:
         return f" --store {shlex.quote(str(self.store))}" if self.store else ""

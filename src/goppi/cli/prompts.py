@@ -13,7 +13,7 @@ MAX_CHARACTERS = 32_000_000  # No request may be larger than 32 MB.
 
 def read_prompt() -> str:
     with _utf8_stdin():
-        return _checked(sys.stdin.read(MAX_CHARACTERS + 1))
+        return _checked(sys.stdin.read(MAX_CHARACTERS + 1)).rstrip()
 
 
 def chat_lines() -> Iterator[str]:

@@ -40,7 +40,7 @@ def run(
 
     if len(words) > 2:
         raise SetupError("Give [FILE.py:NAME] PROMPT, with the prompt in quotes.")
-    if len(words) == 1 and re.fullmatch(r"\S+\.py(:\w+)?|[\w.]+:[a-zA-Z_]\w*", words[0]):
+    if len(words) == 1 and re.fullmatch(r"\S+\.py(:\w+)?|(?a:[\w.]+:[a-zA-Z_]\w*)", words[0]):
         raise SetupError(f"Give a prompt after {words[0]}, or - to read it from standard input.")
     source, limits = words[0] if len(words) == 2 else None, _limits(turns, usd, seconds)
     with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:

@@ -36,14 +36,13 @@ def prepare_streams() -> None:
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """What users' code and its child processes print must not end up in the answer or the JSON."""
-    descriptor = sys.stdout.fileno()
-    saved = os.dup(descriptor)
-    os.dup2(sys.stderr.fileno(), descriptor)
+    saved = os.dup(1)
+    os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        os.dup2(saved, descriptor)
+        os.dup2(saved, 1)
         os.close(saved)
 
 

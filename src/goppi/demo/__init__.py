@@ -24,7 +24,8 @@ class Demo:
 
     def __init__(self, *, live: bool, base_url: str | None, store: str | None) -> None:
         location = open_store(store).location
-        folder = Path(".goppi" if location == ":memory:" else Path(location).parent, "demo")
+        home = Path(".goppi") if location == ":memory:" else Path(location).parent
+        folder = home / ("demo" if home.name == ".goppi" else "goppi-demo")  # Elsewhere, `demo` may be the user's.
         try:
             self.desk = Desk(folder, os.environ.get("GOPPI_DEMO_SMTP"))
         except (OSError, sqlite3.Error) as error:
