@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Without bytecode every start-up compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint bench constraints
+.PHONY: demo test test-long test-llama lint bench constraints
 
 demo: $(VENV)/.core
 	@$(BIN)/goppi demo
@@ -16,11 +16,22 @@ test: $(VENV)/.dev
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m long
 
+# The demo against a real local model. Needs micromamba, and downloads about 4 GB.
+LLAMA ?= $(VENV)/llama
+test-llama: $(VENV)/.dev
+	tests/llama/prepare.sh "$(LLAMA)"
+	GOPPI_LLAMA="$$(cd "$(LLAMA)" && pwd)" $(BIN)/pytest -s tests/test_llama.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# Each benchmark makes the venvs that it needs. See `--help` for a shorter run.
+bench: | $(BIN)/python
+	$(BIN)/python -m bench.resume
+	$(BIN)/python -m bench.speed
 
 constraints:
 	$(PYTHON) -m venv --clear $(VENV)
