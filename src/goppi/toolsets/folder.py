@@ -1,0 +1,149 @@
+"""What a model may see of a folder: nothing outside it, and none of its secrets."""
+
+import fnmatch
+import os
+import re
+import sqlite3
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from goppi.core.errors import SetupError
+from goppi.store.schema import APPLICATION_ID
+from goppi.tools.context import ToolError
+
+# Names of files and folders, in any case and at any depth.
+HIDDEN = (
+    *(".env*", "*.env", ".goppi"),
+    *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx"),
+    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".gnupg"),
+    *(".aws", ".azure", ".kube", ".docker", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
+    *("credentials.json", ".credentials.json", "*_credentials.json", "service[-_]account*.json", "*.tfstate*"),
+)
+DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_BESIDE_A_STORE = re.compile(r"-(wal|shm|journal|holders)$")
+
+
+class Hidden:
+    """Tells whether a path's last part is a secret by its name, or belongs to a goppi store."""
+
+    def __init__(self, names: Iterable[str] = HIDDEN) -> None:
+        if isinstance(names, str):
+            raise SetupError(f"hidden= takes a list of patterns, such as [*HIDDEN, {names!r}]")
+        names = list(names)
+        if with_folder := [name for name in names if "/" in name]:
+            raise SetupError(f"hidden= takes patterns for one name, without a slash: {with_folder[0]!r}")
+        self._names = re.compile("|".join(fnmatch.translate(composed(name)) for name in names) or "$^", re.IGNORECASE)
+
+    def __call__(self, path: str) -> bool:
+        return bool(self._names.match(composed(os.path.basename(path)))) or _is_store(_BESIDE_A_STORE.sub("", path))
+
+
+def _is_store(path: str) -> bool:
+    # A store gets this folder when its first run starts, whatever it is called.
+    if os.access(f"{path}-holders", os.F_OK) and os.path.isfile(path):
+        return True
+    named = os.path.expanduser(os.environ.get("GOPPI_STORE", ""))
+    if os.path.basename(path) == os.path.basename(named) and path == os.path.realpath(named):
+        return True
+    if path.lower().endswith(DATABASE_SUFFIXES) and os.path.isfile(path):  # Perhaps a copy of one.
+        # Through SQLite: to open and close the file ourselves would drop this process's locks on it.
+        address = f"{Path(path).as_uri()}?mode=ro&immutable=1"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as db:
+            return bool(db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID)
+    return False
+
+
+def hidden_paths(folder: str | os.PathLike[str], names: Iterable[str] = HIDDEN) -> list[Path]:
+    """The hidden files and folders under `folder` now, as real paths, for a sandbox to cover.
+
+    What is inside a listed folder is left out, and so are links, which hold nothing themselves.
+    A folder that cannot be listed may hold anything, so it counts as hidden.
+    """
+    hides, found, waiting = Hidden(names), [], [os.path.realpath(folder)]
+    while waiting:
+        try:
+            entries = _entries(current := waiting.pop())
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            found.append(Path(current))
+            continue
+        for entry in entries:
+            if entry.is_symlink():
+                continue
+            if hides(entry.path):
+                found.append(Path(entry.path))
+            elif entry.is_dir():
+                waiting.append(entry.path)
+    return sorted(found)
+
+
+def composed(text: str) -> str:
+    """macOS saves Hangul names as separate letters, and a model writes them as syllables."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=lambda entry: entry.name)
+
+
+class Folder:
+    """Turns a model's paths into real ones. With `links`, a link may lead elsewhere in the folder."""
+
+    def __init__(self, root: Path, hides: Callable[[str], bool], *, links: bool) -> None:
+        self.root, self._hides, self._links = root, hides, links
+
+    def resolve(self, path: str) -> Path:
+        """Raises `ToolError`, in the same words whether or not the forbidden file exists."""
+        if len(path) > 1024 or re.search(r"[\x00-\x1f\x7f]", path):
+            raise ToolError("A path has at most 1,024 characters, and no control characters.")
+        asked = Path(os.path.normpath(self.root / path))
+        if asked.is_relative_to(self.root):
+            asked = self._as_saved(asked)
+        real = Path(os.path.realpath(asked))
+        # After a loop of links, `realpath` leaves the rest of a path unresolved.
+        if not real.is_relative_to(self.root) or any(map(os.path.islink, self._steps(real))):
+            raise ToolError(f"{path} leads outside the folder.")
+        if real != asked and not self._links:
+            raise ToolError(f"{path} goes through a link, which is not followed.")
+        if any(self._hides(str(step)) for step in {*self._steps(asked), *self._steps(real)}):
+            raise ToolError(f"{path} is hidden: it cannot be read or changed.")
+        return real
+
+    def name_of(self, path: str | Path) -> str:
+        return composed(os.fspath(path)[len(str(self.root)) :].lstrip("/")) or "."
+
+    def entries(self, folder: str | Path) -> Iterator[os.DirEntry[str]]:
+        """The files and folders that `resolve` allows, by name."""
+        for entry in _entries(folder):
+            with suppress(ToolError, OSError):
+                if entry.is_symlink():
+                    self.resolve(entry.path)
+                if (entry.is_file() or entry.is_dir()) and not self._hides(entry.path):
+                    yield entry
+
+    def walk(self, folder: Path, enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
+        """Files at any depth, those of a folder before its subfolders'. Linked folders are not entered."""
+        waiting = [str(folder)]
+        while waiting:
+            below = []
+            with suppress(OSError):
+                for entry in self.entries(waiting.pop()):
+                    if entry.is_file():
+                        yield entry
+                    elif not entry.is_symlink() and enters(entry):
+                        below.append(entry.path)
+            waiting += reversed(below)
+
+    def _steps(self, path: Path) -> list[Path]:
+        return [step for step in (path, *path.parents) if self.root in step.parents]
+
+    def _as_saved(self, path: Path) -> Path:
+        saved = self.root
+        for part in path.relative_to(self.root).parts:
+            spellings = (saved / part, saved / unicodedata.normalize("NFD", part), saved / composed(part))
+            saved = next(filter(os.path.lexists, spellings), saved / part)
+        return saved
