@@ -156,7 +156,7 @@ class Shell:
             streams["stdin"] = io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8")
             stack.enter_context(mock.patch.multiple(sys, argv=["goppi", *words], path=sys.path.copy(), **streams))
             stack.enter_context(mock.patch.dict(os.environ))
-            for number in (signal.SIGTERM, signal.SIGHUP):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 stack.callback(signal.signal, number, signal.getsignal(number))
             try:
                 main()

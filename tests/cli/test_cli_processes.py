@@ -3,11 +3,14 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from goppi_shell import COMMAND, assert_one_line, finished
 from helpdesk import last_text, results, until
 
+from goppi.cli import signals
 from goppi.testing import Fault, call
 
 APPROVE = "Approve? [y]es"
@@ -24,6 +27,20 @@ def test_a_signal_leaves_a_run_that_the_printed_command_finishes(goppi, number):
     assert interrupted.code == 128 + number
     assert "Traceback" not in interrupted.err
     assert (goppi(*interrupted.suggested("resume")).out, goppi.effects) == ("Done.\n", ["note a"])
+
+
+def test_the_echo_of_a_signal_is_ignored_but_a_later_one_is_not(monkeypatch):
+    handlers, now = {}, 100.0
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now))
+    with mock.patch("signal.signal", handlers.__setitem__):
+        signals.interrupt_on_signals()
+    interrupts = []
+    for now in (100.0, 100.1, 105.0):
+        try:
+            handlers[signal.SIGTERM](signal.SIGTERM, None)
+        except KeyboardInterrupt:
+            interrupts.append(now)
+    assert interrupts == [100.0, 105.0]
 
 
 def test_an_interrupted_irreversible_call_waits_to_be_settled(goppi):

@@ -1,21 +1,25 @@
 """The `goppi` command. A command parses, calls the library and prints; it imports only what it uses."""
 
 import os
-import signal
 import sys
 
+from goppi.cli.signals import interrupt_on_signals, interrupted_code
 from goppi.core.errors import GoppiError, NotFound, SetupError
 
 
 def main() -> None:
+    try:
+        interrupt_on_signals()
+        _run()
+    except KeyboardInterrupt as interrupt:
+        sys.exit(interrupted_code(interrupt))
+
+
+def _run() -> None:
     from goppi.cli.app import app
     from goppi.cli.terminal import prepare_streams, warn
 
     prepare_streams()
-    for name in ("SIGTERM", "SIGHUP"):
-        # One that is ignored stays so: that is how nohup works.
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
     try:
         _check_arguments()
         _load_dotenv()
@@ -23,10 +27,6 @@ def main() -> None:
     except GoppiError as error:
         warn(f"goppi: {' '.join(str(error).splitlines())}")
         sys.exit(2 if isinstance(error, SetupError | NotFound) else 1)
-
-
-def _interrupt(signal_number: int, _: object) -> None:
-    raise KeyboardInterrupt(signal_number)
 
 
 def _check_arguments() -> None:

@@ -1,7 +1,6 @@
 """Taking a run as far as it goes from a terminal: progress, questions, the result and the exit code."""
 
 import logging
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -13,6 +12,7 @@ from goppi.cli import views
 from goppi.cli.asking import ask_person
 from goppi.cli.choosing import Chosen
 from goppi.cli.progress import Progress
+from goppi.cli.signals import interrupted_code
 from goppi.cli.terminal import harmless, print_json, say, stdout_to_stderr, warn
 from goppi.core.run import Call, Run, RunError
 
@@ -44,16 +44,14 @@ def drive(
     except KeyboardInterrupt as interrupt:
         if progress.run_id:
             warn(f"\nInterrupted. The run is saved. Continue with: {chosen.hints.resume(progress.run_id)}")
+        else:
+            warn(f"\nInterrupted. If the run had begun, it is listed by: {chosen.hints.command('runs')}")
         raise typer.Exit(interrupted_code(interrupt)) from None
     if json:
         print_json(run.to_dict())
     elif run.status == "done" and not (sys.stdout.isatty() and progress.has_just_shown(run.text)):
         say(run.text)
     return run
-
-
-def interrupted_code(interrupt: KeyboardInterrupt) -> int:
-    return 128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)
 
 
 def report(chosen: Chosen, run: Run[Any], *, json: bool = False) -> NoReturn:

@@ -65,8 +65,9 @@ def chat(
     """
     from goppi.cli import views
     from goppi.cli.choosing import choose_agent
-    from goppi.cli.driving import EXIT_CODES, drive, interrupted_code, report
+    from goppi.cli.driving import EXIT_CODES, drive, report
     from goppi.cli.prompts import chat_lines
+    from goppi.cli.signals import interrupted_code
 
     limits, code = _limits(turns, usd, seconds), 0
     with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
