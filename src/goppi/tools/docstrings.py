@@ -25,8 +25,8 @@ def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, d
     name = None
     for found in docstring_parser.parse(f"Summary.\n\n{sections}").params if sections else ():
         words = (found.description or "").strip()
-        if found.arg_name.strip() in parameters:
-            name = found.arg_name.strip()
+        if (label := found.arg_name.strip().lstrip("*")) in parameters:
+            name = label
             described[name] = words
         elif name:  # A line such as "예: ORD-1" that was not indented further.
             described[name] += f"\n{found.arg_name}: {words}"

@@ -9,21 +9,22 @@ import msgspec
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import InvalidArguments
+from goppi.tools.results import error_content
 from goppi.tools.signatures import without_titles
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
-from goppi.tools.validation import TypeValidator
+from goppi.tools.validation import NoJsonForm, TypeValidator
 
-_FENCED = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
+_FENCED = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
 
 
 class OutputType:
     def __init__(self, kind: Any) -> None:
-        from pydantic import PydanticUserError, TypeAdapter
-
+        if isinstance(kind, dict | list | str):
+            raise SetupError(f"output={kind!r:.80}: give a type, such as a pydantic model, a dataclass or list[str]")
         try:
-            self._validator = TypeValidator(TypeAdapter(kind))
-        except (PydanticUserError, TypeError) as error:
-            raise SetupError(f"output={kind!r} has no JSON form: {str(error).splitlines()[0]}") from None
+            self._validator = TypeValidator(kind)
+        except NoJsonForm as why:
+            raise SetupError(f"output={kind!r} has no JSON form: {why}") from None
         self.schema: Json = without_titles(self._validator.schema)
         self.strict: StrictSchema | None = None
         with suppress(NotStrict):  # Then the system prompt carries the schema.
@@ -31,11 +32,15 @@ class OutputType:
 
     def parse(self, text: str) -> Any:
         fenced = _FENCED.fullmatch(text)
-        return self._validator.validate((fenced[1] if fenced else text).encode())
+        data = (fenced[1] if fenced else text).encode()
+        msgspec.json.decode(data, type=msgspec.Raw)  # Pydantic would take NaN and Infinity, which are not JSON.
+        return self._validator.validate(data)
 
     def problem(self, text: str) -> str | None:
         try:
             self.parse(text)
         except (InvalidArguments, msgspec.DecodeError) as error:
             return str(error)
+        except Exception as error:  # From a user's own validator.
+            return error_content(error)
         return None

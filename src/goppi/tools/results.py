@@ -1,21 +1,25 @@
 """Whatever a tool returns or raises, as content that makes a valid request."""
 
 import base64
+import inspect
+import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, MappingView
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
 from goppi.core import notes
 from goppi.core.errors import SetupError
-from goppi.core.values import Content, Json, describe, sendable, text_block, well_formed
+from goppi.core.values import Content, Json, encode, sendable, text_block, well_formed
 from goppi.tools.context import ToolError
 
 MAX_TEXT_CHARACTERS = 4_000_000  # More than any context window holds.
+MAX_ITEMS = 1_000_000  # Of a lazy result, which may have no end.
+MAX_ERROR_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 5 * 2**20
 MAX_DOCUMENT_BYTES = 24 * 2**20
 _IMAGE_TYPES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF8[79]a": "gif", b"RIFF....WEBP": "webp"}
@@ -28,6 +32,14 @@ _BLOCK_FIELDS = {
     "search_result": ({"source", "title", "content"}, {"citations"}),
     "tool_reference": ({"tool_name"}, set()),
 }
+_SOURCE_FIELDS = {
+    "base64": ("media_type", "data"),
+    "text": ("media_type", "data"),
+    "url": ("url",),
+    "file": ("file_id",),
+    "content": ("content",),
+}
+Source: TypeAlias = bytes | str | os.PathLike[str]
 
 
 class _Media:
@@ -37,7 +49,7 @@ class _Media:
 class Image(_Media):
     """A PNG, JPEG, GIF or WebP image for a prompt or a result: its bytes, its path or its URL."""
 
-    def __init__(self, source: bytes | str | os.PathLike[str]) -> None:
+    def __init__(self, source: Source) -> None:
         if _is_url(source):
             self.block = {"type": "image", "source": {"type": "url", "url": source}}
             return
@@ -50,7 +62,7 @@ class Image(_Media):
 class Document(_Media):
     """A PDF or a UTF-8 text for a prompt or a result: its bytes, its path, or the URL of a PDF."""
 
-    def __init__(self, source: bytes | str | os.PathLike[str], *, title: str | None = None) -> None:
+    def __init__(self, source: Source, *, title: str | None = None) -> None:
         if _is_url(source):
             origin = {"type": "url", "url": source}
         elif (data := _read(source, MAX_DOCUMENT_BYTES, "A document")).startswith(b"%PDF-"):
@@ -69,11 +81,17 @@ def _is_url(source: object) -> bool:
     return isinstance(source, str) and source.startswith(("https://", "http://"))
 
 
-def _read(source: bytes | str | os.PathLike[str], limit: int, what: str) -> bytes:
-    size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-    if size > limit:
-        raise SetupError(f"{what} may have {limit // 2**20} MB, and this one has {size / 2**20:.1f} MB")
-    return source if isinstance(source, bytes) else Path(source).read_bytes()
+def _read(source: Source, limit: int, what: str) -> bytes:
+    if not isinstance(source, bytes | str | os.PathLike):
+        raise SetupError(f"{what} takes bytes, a path or a URL, not {type(source).__name__}")
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise SetupError(f"{what} cannot be read from the path {str(source)!r:.200}: {error.strerror}") from None
+    if len(data) > limit:
+        raise SetupError(f"{what} may have {limit // 2**20} MB at most")
+    return data
 
 
 def _image_type(data: bytes) -> str | None:
@@ -88,43 +106,87 @@ def prompt_blocks(prompt: Any) -> list[Json]:
     blocks = []
     for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
         block = text_block(part) if isinstance(part, str) else part.block if isinstance(part, _Media) else part
-        if not isinstance(block, dict) or "type" not in block or not _has_its_fields(block):
+        if not isinstance(block, dict) or not isinstance(block.get("type"), str) or not _has_its_fields(block):
             raise SetupError(f"A prompt is text, or a list of text, Image, Document and content blocks: {part!r:.100}")
         blocks.append(block)
     if not (blocks := sendable(blocks)):
         raise SetupError("The prompt is empty")
+    try:
+        encode(blocks)
+    except TypeError as error:
+        raise SetupError(f"A prompt's blocks must hold only JSON values: {error}") from None
     return blocks
+
+
+def drained(value: Any) -> Any:
+    """The contents of a file, a cursor or a generator; any other value as it is."""
+    if isinstance(value, io.BytesIO | io.StringIO):  # Just written, so its position is at the end.
+        return value.getvalue()
+    if isinstance(value, io.RawIOBase | io.BufferedIOBase | io.TextIOBase):
+        with value:
+            return value.read(MAX_DOCUMENT_BYTES + 1)  # Past every limit, so a cut one is refused.
+    return _few_enough(list(itertools.islice(value, MAX_ITEMS + 1))) if isinstance(value, Iterator) else value
+
+
+async def adrained(value: Any) -> Any:
+    if inspect.isawaitable(value):
+        value = await value
+    if not inspect.isasyncgen(value):
+        return drained(value)
+    items = []
+    async for item in value:
+        items.append(item)
+        _few_enough(items)
+    return items
+
+
+def _few_enough(items: list[Any]) -> list[Any]:
+    if len(items) > MAX_ITEMS:
+        raise ToolError(f"The call ran, but its result has over {MAX_ITEMS:,} items; ask for less")
+    return items
 
 
 def result_content(value: Any) -> Content:
     """Raises `ToolError` if the value cannot be sent."""
-    if isinstance(value, bytes | bytearray):
+    value = drained(value)
+    if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
         is_pdf = data.startswith(b"%PDF-")
-        value = Image(data) if _image_type(data) else Document(data) if is_pdf else data.decode(errors="replace")
+        value = Image(data) if _image_type(data) else Document(data) if is_pdf else data.decode("utf-8-sig", "replace")
     if isinstance(value, str):
         return _text(value)
-    if isinstance(value, Iterator):
-        value = list(value)
     parts = value if isinstance(value, list | tuple) else [value]
     has_media = any(isinstance(part, _Media) or (_is_block(part) and part["type"] != "text") for part in parts)
     if has_media or (parts is value and parts and all(map(_is_block, parts))):
-        return sendable([_block(part) for part in parts]) or notes.NO_OUTPUT
+        blocks = sendable([_block(part) for part in parts])
+        if len({block["type"] == "tool_reference" for block in blocks}) > 1:
+            raise ToolError("tool references cannot be mixed with other content")
+        encode(blocks)  # Raises here, where it costs one result and not the run.
+        return blocks or notes.NO_OUTPUT
     return notes.NO_OUTPUT if value is None else _text(_as_json(value))
 
 
 def error_content(error: BaseException) -> str:
     """Text alone, and never empty: the API refuses other error results."""
+    if isinstance(error, BaseExceptionGroup):  # Its own message only counts the errors.
+        return "\n".join(map(error_content, error.exceptions))[:MAX_ERROR_CHARACTERS]
     for_the_model = isinstance(error, ToolError) or type(error).__name__ == "ToolError"  # Or the SDK's.
-    message = str(error) if len(error.args) != 1 or not isinstance(error.args[0], dict | list) else error.args[0]
-    message = describe(result_content(message[:20_000] if isinstance(message, str) else message)) if message else ""
+    is_data = len(error.args) == 1 and isinstance(error.args[0], dict | list)
+    message = _as_json(error.args[0]) if is_data else str(error)
+    message = well_formed(_unescape_json(message)[:MAX_ERROR_CHARACTERS]).strip()
     return message if for_the_model and message else f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
 def _has_its_fields(block: Json) -> bool:
     needed = _BLOCK_FIELDS.get(block["type"], (set(),))[0]
     kinds = {"text": str, "source": str if block["type"] == "search_result" else dict}
-    return all(isinstance(block.get(name), kinds.get(name, str | list)) for name in needed)
+    if not all(isinstance(block.get(name), kinds.get(name, str | list)) for name in needed):
+        return False
+    if block["type"] not in ("image", "document"):
+        return True
+    source = block["source"]
+    fields = _SOURCE_FIELDS.get(str(source.get("type")))
+    return fields is not None and all(isinstance(source.get(name), str | list) for name in fields)
 
 
 def _is_block(value: Any) -> bool:
@@ -146,29 +208,62 @@ def _block(part: Any) -> Json:
 def _text(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise ToolError(f"its {len(text):,} characters are over the limit of {MAX_TEXT_CHARACTERS:,}; ask for less")
-    if "\\u" in text and text.lstrip().startswith(("{", "[")):
-        text = _unescape_json(text)
-    return notes.NO_OUTPUT if not text or text.isspace() else well_formed(text)
+    return notes.NO_OUTPUT if not text or text.isspace() else well_formed(_unescape_json(text))
 
 
 def _unescape_json(text: str) -> str:
     """Escapes cost several times the tokens. Only they change, so numbers and layout stay exact."""
+    if "\\u" not in text or not text.lstrip().startswith(("{", "[")):
+        return text
     try:
-        json.loads(text)
+        json.loads(text, parse_int=str)
     except (ValueError, RecursionError):
         return text
     return _ESCAPES.sub(lambda run: json.dumps(json.loads(f'"{run[0]}"'), ensure_ascii=False)[1:-1], text)
 
 
 def _as_json(value: Any) -> str:
-    from pydantic_core import to_json
+    from pydantic_core import PydanticSerializationError, to_json
 
-    def plain(unknown: Any) -> Any:
-        if isinstance(unknown, msgspec.Struct):
-            return msgspec.structs.asdict(unknown)
-        return dict(unknown) if hasattr(unknown, "keys") else str(unknown)  # Such as a sqlite3.Row.
+    def dump(data: Any) -> str:
+        return to_json(_plain(data), fallback=lambda unknown: _plain(_stand_in(unknown))).decode()
 
     try:
-        return to_json(value, fallback=plain).decode()
-    except ValueError:  # Lone surrogates, or bytes that are not UTF-8.
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=plain)
+        try:
+            return dump(value)
+        except PydanticSerializationError:  # Ill-formed text inside a model or a dataclass.
+            from pydantic import TypeAdapter
+
+            return dump(TypeAdapter(Any).dump_python(value))
+    except RecursionError:
+        raise ToolError("it contains itself, or is nested too deeply") from None
+
+
+def _plain(value: Any) -> Any:
+    """Without what pydantic would refuse (ill-formed text) or lose (a named tuple's names)."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        return well_formed(_unescape_json(value))
+    if hasattr(type(value), "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {_plain(key) if isinstance(key, str | bytes) else key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _stand_in(unknown: Any) -> Any:
+    """For a value with no JSON form of its own."""
+    kind = type(unknown)
+    if isinstance(unknown, _Media):
+        raise ToolError(f"return the {kind.__name__} alone or in a flat list, not inside other data")
+    if isinstance(unknown, msgspec.Struct):
+        return msgspec.structs.asdict(unknown)
+    if hasattr(kind, "keys"):  # Such as a sqlite3.Row.
+        return dict(unknown)
+    if hasattr(kind, "tolist"):  # Arrays, whose text leaves items out.
+        return unknown.tolist()
+    if isinstance(unknown, MappingView | range):
+        return drained(iter(cast(Any, unknown)))
+    # An address tells the model nothing, and would make equal results look different.
+    return re.sub(r" at 0x[0-9a-fA-F]+>$", ">", str(unknown))

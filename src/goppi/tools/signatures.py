@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import sys
 import typing
 from collections.abc import Callable
@@ -10,14 +11,15 @@ from dataclasses import dataclass
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, NotRequired, cast
 
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, get_type_hints
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import Context
 from goppi.tools.docstrings import read_docstring
 from goppi.tools.strict import map_schemas
-from goppi.tools.validation import TypeValidator
+from goppi.tools.typeddicts import with_usable_typeddicts
+from goppi.tools.validation import NoJsonForm, TypeValidator
 
 Parameter = inspect.Parameter
 
@@ -39,24 +41,55 @@ def innermost(fn: Any) -> Any:
     return fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__
 
 
-def read_signature(fn: Callable[..., Any], name: str) -> Signature:
-    from pydantic import ConfigDict, PydanticUserError, TypeAdapter
-    from pydantic.fields import FieldInfo
-    from pydantic_core import to_jsonable_python
+def name_of(fn: Any) -> str:
+    if name := getattr(fn, "__name__", None):
+        return str(name)
+    return name_of(fn.func) if isinstance(fn, functools.partial) else type(fn).__name__
 
+
+def bound_keywords(fn: Any) -> set[str]:
+    """What a partial has fixed: not the model's to see or to change."""
+    fn = inspect.unwrap(fn, stop=lambda layer: isinstance(layer, functools.partial))
+    return fn.keywords.keys() | bound_keywords(fn.func) if isinstance(fn, functools.partial) else set()
+
+
+def open_parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """Those that a call has still to fill. Raises `ValueError` for a built-in with no signature."""
+    bound = bound_keywords(fn)
+    if isinstance(fn, functools.partial):  # After `update_wrapper`, it would show the whole signature.
+        fn = functools.partial(fn.func, *fn.args, **fn.keywords)
+    return [parameter for parameter in inspect.signature(fn).parameters.values() if parameter.name not in bound]
+
+
+def needs_instance(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` is a method taken from its class."""
+    return inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self"
+
+
+def read_signature(fn: Callable[..., Any], name: str) -> Signature:
+    from pydantic import Field
+    from pydantic.fields import FieldInfo
+
+    try:
+        parameters = open_parameters(fn)[needs_instance(fn) :]
+    except ValueError as error:
+        raise SetupError(f"Tool {name}: {error}") from None
     fields: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    context, takes_any = None, False
-    bound = fn.keywords if isinstance(fn, functools.partial) else {}  # Not the model's to see or to change.
-    scope = _defining_scope(innermost(fn))
-    for position, parameter in enumerate(inspect.signature(fn).parameters.values()):
-        if parameter.name in bound or (position == 0 and parameter.name == "self"):
-            continue
+    context, others = None, None
+    inner = innermost(fn)
+    scope = _defining_scope(inner)
+    for parameter in parameters:
         if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
             raise SetupError(f"Tool {name}: parameter {parameter.name!r} must take a keyword argument")
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            takes_any = True
-        elif _is_context(hint := _resolve(parameter, fn, scope, name)):
+        hint = _resolve(parameter, fn, scope, name)
+        if words := [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]:
+            hint = Annotated[hint, Field(description=words[-1])]
+        if typing.get_origin(hint) is typing.Unpack:
+            fields |= _unpacked(typing.get_args(hint)[0])
+        elif parameter.kind is Parameter.VAR_KEYWORD:
+            others = hint
+        elif _is_context(hint):
             context = parameter.name
         elif isinstance(parameter.default, FieldInfo):
             fields[parameter.name] = Annotated[hint, parameter.default]
@@ -65,42 +98,72 @@ def read_signature(fn: Callable[..., Any], name: str) -> Signature:
         else:
             fields[parameter.name], defaults[parameter.name] = NotRequired[hint], parameter.default
 
-    def validator_of(hints: dict[str, Any]) -> TypeValidator:
-        arguments = cast(Any, TypedDict)(name, hints)
-        arguments.__pydantic_config__ = ConfigDict(extra="allow" if takes_any else "forbid")
-        return TypeValidator(TypeAdapter(arguments))
-
-    try:
-        validator = validator_of(fields)
-    except PydanticUserError:
-        for culprit, hint in fields.items():
-            try:
-                validator_of({culprit: hint})
-            except PydanticUserError as error:
-                why = error.message.splitlines()[0].split(". ")[0]
-                raise SetupError(f"Tool {name}: parameter {culprit!r} has no JSON form: {why}") from None
-        raise
-    inner = innermost(fn)
+    validator = _validator(name, fields, others)
     docstring = inner.__doc__ if inner.__name__ != "__call__" else inner.__doc__ or fn.__doc__
-    description, described = read_docstring(docstring, [*inspect.signature(fn).parameters])
+    description, described = read_docstring(docstring, [*inspect.signature(fn).parameters, *fields])
     schema = without_titles(validator.schema)
     for field, subschema in schema["properties"].items():
         if described.get(field):
             subschema.setdefault("description", described[field])
-        if field in defaults:
-            with suppress(ValueError):  # A sentinel is no use to the model.
-                subschema["default"] = to_jsonable_python(defaults[field])
+        subschema |= _shown_default(defaults.get(field))
     return Signature(description, schema, validator, context, defaults)
+
+
+def _unpacked(keywords: Any) -> dict[str, Any]:
+    """The parameters that `**options: Unpack[SomeTypedDict]` stands for."""
+    hints = get_type_hints(keywords, include_extras=True)
+    return {key: NotRequired[hint] if key in keywords.__optional_keys__ else hint for key, hint in hints.items()}
+
+
+def _validator(name: str, fields: dict[str, Any], others: Any) -> TypeValidator:
+    """`others` is the type of `**kwargs`. A TypedDict, unlike a model, reserves no field names."""
+
+    def build(hints: dict[str, Any], others: Any = None) -> TypeValidator:
+        rest = {"closed": True} if others is None else {"extra_items": with_usable_typeddicts(others)}
+        usable = {key: with_usable_typeddicts(hint) for key, hint in hints.items()}
+        return TypeValidator(cast(Any, TypedDict)(name, usable, **rest))
+
+    try:
+        return build(fields, others)
+    except (NoJsonForm, NameError) as problem:
+        for culprit, hint in fields.items():
+            try:
+                build({culprit: hint})
+            except (NoJsonForm, NameError) as why:
+                raise SetupError(f"Tool {name}: parameter {culprit!r} has no JSON form: {why}") from None
+        raise SetupError(f"Tool {name}: its parameters have no JSON form: {problem}") from None
+
+
+def _shown_default(value: Any) -> Json:
+    """None, infinity and sentinels all mean "left out", and the type may well refuse them as arguments."""
+    from pydantic_core import to_jsonable_python
+
+    if value is not None and not (isinstance(value, float) and not math.isfinite(value)):
+        with suppress(ValueError):
+            return {"default": to_jsonable_python(value)}
+    return {}
 
 
 def context_parameter(fn: Callable[..., Any]) -> str | None:
     """For a function with a schema of its own, whose other hints need not resolve."""
     with suppress(ValueError):  # Built-ins have no signature.
-        for parameter in inspect.signature(fn).parameters.values():
+        for parameter in open_parameters(fn):
             with suppress(SetupError):
-                if _is_context(_resolve(parameter, fn, {}, "")):
+                if _is_context(_resolve(parameter, fn, _defining_scope(innermost(fn)), "")):
                     return parameter.name
     return None
+
+
+def check_fit(fn: Callable[..., Any], schema: Json, name: str) -> None:
+    """Refuse a function that no input of its own schema could call."""
+    if not (properties := schema.get("properties")):
+        return
+    given = dict.fromkeys([*properties, *filter(None, [context_parameter(fn)])])
+    try:
+        with suppress(ValueError):  # Built-ins have no signature.
+            inspect.Signature(open_parameters(fn)[needs_instance(fn) :]).bind(**given)
+    except TypeError as error:
+        raise SetupError(f"Tool {name}: fn must take the schema's properties as keywords: {error}") from None
 
 
 def without_titles(schema: Json) -> Json:

@@ -8,14 +8,16 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
-from goppi.tools.context import Context
-from goppi.tools.signatures import context_parameter, innermost, read_signature
+from goppi.tools.context import Context, InvalidArguments
+from goppi.tools.results import adrained, drained
+from goppi.tools.signatures import bound_keywords, check_fit, context_parameter, name_of, needs_instance, read_signature
 from goppi.tools.strict import map_schemas
 from goppi.tools.validation import SchemaValidator, TypeValidator
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+RESULT_TOKENS = 8_000
 _OWN_FIELDS = ("name", "description", "input_schema", "strict")
 
 
@@ -28,6 +30,7 @@ class Options(TypedDict, total=False):
     reconcile: Callable[..., Any] | None
     timeout: float | None
     strict: bool | None
+    result_tokens: int | None
 
 
 class Tool(Generic[P, R]):
@@ -41,6 +44,8 @@ class Tool(Generic[P, R]):
         reconcile: Closes an unknown outcome. Returns the call's result if it took effect, raises
             `ToolError` if it did not, and returns None if it cannot tell.
         strict: By default, whenever the schema and the request's limits allow.
+        result_tokens: A longer result is stored, and the model gets its two ends and a way to read the rest.
+        reads: For a tool with several commands: whether a call with this input is only a read.
         extra: More fields for the API's tool definition.
     """
 
@@ -57,23 +62,32 @@ class Tool(Generic[P, R]):
         reconcile: Callable[..., Any] | None = None,
         timeout: float | None = 120,
         strict: bool | None = None,
+        result_tokens: int | None = RESULT_TOKENS,
+        reads: Callable[[Json], bool] | None = None,
         extra: Json | None = None,
     ) -> None:
         if not callable(fn):
             raise SetupError(f"A tool needs a function, not {fn!r}; give options by keyword, as in effect='read'")
-        self.name = name or getattr(fn, "__name__", None) or innermost(fn).__name__
+        self.name = name or name_of(fn)
         if not _NAME.fullmatch(self.name):
             raise SetupError(f"Tool {self.name!r}: give it a name= of up to 128 ASCII letters, digits, _ and -")
         if effect not in get_args(Effect):
             raise SetupError(f"Tool {self.name}: effect={effect!r} is not read, write or irreversible")
-        if timeout is not None and not timeout > 0:
-            raise SetupError(f"Tool {self.name}: timeout={timeout!r} must be above zero, or None")
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise SetupError(f"Tool {self.name}: a tool returns its result; it cannot yield")
-        self.fn, self.effect, self.idempotent, self.timeout, self.strict = fn, effect, idempotent, timeout, strict
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise SetupError(f"Tool {self.name}: timeout={timeout!r} must be seconds above zero, or None")
+        if result_tokens is not None and not (type(result_tokens) is int and result_tokens > 0):
+            raise SetupError(f"Tool {self.name}: result_tokens={result_tokens!r} must be above zero, or None")
+        if not (approval is None or isinstance(approval, bool) or callable(approval)):
+            raise SetupError(f"Tool {self.name}: approval={approval!r} is not True, False or a function")
+        if not (reconcile is None or callable(reconcile)):
+            raise SetupError(f"Tool {self.name}: reconcile={reconcile!r} is not a function")
+        if not (input_schema is None or isinstance(input_schema, Mapping)):
+            raise SetupError(f"Tool {self.name}: input_schema={input_schema!r:.80} is not a JSON Schema as a dict")
+        self.function, self.effect, self.idempotent = fn, effect, idempotent
+        self.timeout, self.strict, self.result_tokens, self._reads = timeout, strict, result_tokens, reads
         self.approval = effect == "irreversible" if approval is None else approval
         self.reconcile, self.extra = reconcile, extra or {}
-        self.is_async = is_async(fn)
+        self.is_async = is_async(fn) or inspect.isasyncgenfunction(fn)
         self._validator: SchemaValidator | TypeValidator
         if input_schema is None:
             signature = read_signature(fn, self.name)
@@ -87,7 +101,9 @@ class Tool(Generic[P, R]):
             self._validator.check_schema(f"Tool {self.name}")
             if self.input_schema["type"] != "object" or self.input_schema.keys() & {"oneOf", "anyOf", "allOf"}:
                 raise SetupError(f"Tool {self.name}: the API takes only a plain object at the top of a schema")
+            check_fit(fn, self.input_schema, self.name)
             self._context_parameter, self._defaults = context_parameter(fn), {}
+        self._bound = bound_keywords(fn)
 
     @staticmethod
     def from_definitions(
@@ -101,15 +117,21 @@ class Tool(Generic[P, R]):
             raise SetupError(f"effects= names no tool of these definitions: {', '.join(sorted(strangers))}")
         return [_from_definition(d, executor, effect=effects.get(d.get("name", ""), "write")) for d in definitions]
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.fn(*args, **kwargs)
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def fn(self, /, **arguments: Any) -> Any:
+        """The function as a run calls it. A lazy result is read here: in the tool's own thread and time."""
+        function: Callable[..., Any] = self.function
+        value = function(**arguments)
+        return adrained(value) if inspect.isawaitable(value) or inspect.isasyncgen(value) else drained(value)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
         """A decorated method is a tool of its instance."""
-        if instance is None or next(iter(inspect.signature(self.fn).parameters), None) != "self":
+        if instance is None or not needs_instance(self.function):
             return self
         bound: Tool[..., R] = copy.copy(self)
-        bound.fn = self.fn.__get__(instance)
+        bound.function = self.function.__get__(instance)
         return bound
 
     def __repr__(self) -> str:
@@ -124,6 +146,13 @@ class Tool(Generic[P, R]):
     def schema_digest(self) -> str:
         return digest(shape_of(self.input_schema))
 
+    def for_input(self, input: Json) -> "Tool[P, R]":
+        if not (self._reads and self._reads(input)):
+            return self
+        reading = copy.copy(self)
+        reading.effect = "read"
+        return reading
+
     def definition(self) -> Json:
         if self.is_built_in:
             return {"name": self.name, **self.extra}
@@ -132,6 +161,8 @@ class Tool(Generic[P, R]):
 
     def validate(self, input: Json) -> dict[str, Any]:
         """The function's arguments, as its own copy. Raises `InvalidArguments`."""
+        if fixed := self._bound & input.keys():  # `**kwargs` would let them through.
+            raise InvalidArguments(f"{min(fixed)}: Extra inputs are not permitted")
         arguments: dict[str, Any] = self._validator.validate(encode(input))
         return arguments
 

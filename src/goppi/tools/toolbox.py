@@ -6,6 +6,7 @@ from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
+from goppi.tools.signatures import needs_instance
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.tool import Tool, as_tool
 
@@ -66,4 +67,7 @@ def _flatten(sources: Iterable[Any]) -> Iterator[Tool[..., Any] | Json]:
         elif isinstance(source, Iterable):  # A toolset.
             yield from _flatten(source)
         else:
-            yield as_tool(source)
+            tool = as_tool(source)
+            if needs_instance(tool.function):
+                raise SetupError(f"Tool {tool.name} is a method; take it from an instance, not from the class")
+            yield tool

@@ -1,17 +1,19 @@
 """Checks a model's JSON against a type or a schema, with errors that the model can act on."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode
 from goppi.tools.context import InvalidArguments
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
+from goppi.tools.typeddicts import with_usable_typeddicts
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 300
+
+
+class NoJsonForm(Exception):
+    """Says why a type cannot be read from JSON."""
 
 
 def _invalid(problems: list[tuple[Any, str]]) -> InvalidArguments:
@@ -48,9 +50,18 @@ class SchemaValidator:
 
 
 class TypeValidator:
-    def __init__(self, adapter: "TypeAdapter[Any]") -> None:
-        self._adapter = adapter
-        self.schema = adapter.json_schema()
+    def __init__(self, kind: Any) -> None:
+        from pydantic import PydanticUserError, TypeAdapter
+        from pydantic_core import SchemaError
+
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(with_usable_typeddicts(kind))
+            self._adapter.rebuild(raise_errors=True)  # Names what is undefined.
+            self.schema = self._adapter.json_schema()
+        except SchemaError as error:  # Such as a pattern with a look-ahead.
+            raise NoJsonForm(str(error).splitlines()[-1].strip()) from None
+        except (PydanticUserError, NameError, TypeError) as error:
+            raise NoJsonForm(str(error).splitlines()[0].split(". ")[0]) from None
         self._by_schema = SchemaValidator(self.schema)
 
     def validate(self, data: bytes) -> Any:
