@@ -32,8 +32,8 @@ def test_a_signal_leaves_a_run_that_the_printed_command_finishes(goppi, number):
 def test_the_echo_of_a_signal_is_ignored_but_a_later_one_is_not(monkeypatch):
     handlers, now = {}, 100.0
     monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now))
-    with mock.patch("signal.signal", handlers.__setitem__):
-        signals.interrupt_on_signals()
+    with mock.patch("signal.signal", handlers.__setitem__), signals.interruptible():
+        pass
     interrupts = []
     for now in (100.0, 100.1, 105.0):
         try:
@@ -41,6 +41,15 @@ def test_the_echo_of_a_signal_is_ignored_but_a_later_one_is_not(monkeypatch):
         except KeyboardInterrupt:
             interrupts.append(now)
     assert interrupts == [100.0, 105.0]
+
+
+def test_a_signal_before_the_run_has_its_exit_code_and_no_traceback(goppi):
+    Path("slow.py").write_text("import time\nprint('loading', flush=True)\nwhile True: time.sleep(0.01)")
+    process = goppi.start("run", "slow.py", "Hi")
+    assert process.stderr.readline() == b"loading\n"
+    process.terminate()
+    result = finished(process)
+    assert (result.code, result.err.strip()) == (143, "")
 
 
 def test_an_interrupted_irreversible_call_waits_to_be_settled(goppi):

@@ -3,16 +3,13 @@
 import os
 import sys
 
-from goppi.cli.signals import interrupt_on_signals, interrupted_code
+from goppi.cli.signals import interruptible
 from goppi.core.errors import GoppiError, NotFound, SetupError
 
 
 def main() -> None:
-    try:
-        interrupt_on_signals()
+    with interruptible():
         _run()
-    except KeyboardInterrupt as interrupt:
-        sys.exit(interrupted_code(interrupt))
 
 
 def _run() -> None:

@@ -12,7 +12,7 @@ from goppi.cli import views
 from goppi.cli.asking import ask_person
 from goppi.cli.choosing import Chosen
 from goppi.cli.progress import Progress
-from goppi.cli.signals import interrupted_code
+from goppi.cli.signals import INTERRUPTED
 from goppi.cli.terminal import harmless, print_json, say, stdout_to_stderr, warn
 from goppi.core.run import Call, Run, RunError
 
@@ -41,12 +41,12 @@ def drive(
                     run = agent.resume(run.id, on_event=progress)
     except RunError as error:
         run = error.run
-    except KeyboardInterrupt as interrupt:
+    except KeyboardInterrupt:
         if progress.run_id:
             warn(f"\nInterrupted. The run is saved. Continue with: {chosen.hints.resume(progress.run_id)}")
         else:
             warn(f"\nInterrupted. If the run had begun, it is listed by: {chosen.hints.command('runs')}")
-        raise typer.Exit(interrupted_code(interrupt)) from None
+        raise typer.Exit(INTERRUPTED) from None
     if json:
         print_json(run.to_dict())
     elif run.status == "done" and not (sys.stdout.isatty() and progress.has_just_shown(run.text)):

@@ -67,7 +67,7 @@ def chat(
     from goppi.cli.choosing import choose_agent
     from goppi.cli.driving import EXIT_CODES, drive, report
     from goppi.cli.prompts import chat_lines
-    from goppi.cli.signals import interrupted_code
+    from goppi.cli.signals import INTERRUPTED
 
     limits, code = _limits(turns, usd, seconds), 0
     with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
@@ -81,9 +81,9 @@ def chat(
                 code = EXIT_CODES[result.status] or code
                 # A message that the API refuses would spoil every later one.
                 last = result.id if result.turns and result.reason != "refusal" else last
-        except KeyboardInterrupt as interrupt:
+        except KeyboardInterrupt:
             warn("")
-            code = interrupted_code(interrupt)
+            code = INTERRUPTED
     if last:
         named = [source] if source and last == chosen.earlier else []
         warn(f"Continue with: {chosen.hints.command('chat', *named, '--after', last)}")
