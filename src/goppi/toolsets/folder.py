@@ -15,7 +15,7 @@ from goppi.tools.context import ToolError
 
 # Names of files and folders, in any case and at any depth.
 HIDDEN = (
-    *(".env*", "*.env", ".goppi"),
+    *(".env*", "*.env", ".goppi*"),
     *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx"),
     *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".gnupg"),
     *(".aws", ".azure", ".kube", ".docker", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
