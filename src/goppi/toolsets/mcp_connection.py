@@ -1,0 +1,196 @@
+"""One connection to an MCP server, on a thread and an event loop of its own.
+
+So it serves callers on any loop and outlives each of them, and the cancellation with which the `mcp`
+package reports a broken transport reaches nobody's task but ours.
+"""
+
+import asyncio
+import atexit
+import concurrent.futures
+import logging
+import os
+import threading
+import weakref
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import anyio
+import httpx2
+import mcp_types as types
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from goppi.core.values import Json
+from goppi.tools.context import OutcomeUnknown, ToolError
+from goppi.toolsets.mcp_link import NotSent, Server
+from goppi.toolsets.mcp_transports import BadStatus, ServerLog, open_transport
+
+log = logging.getLogger("goppi")
+_MOST_PAGES = 1000
+_PROBE_SECONDS = 5
+_WIND_DOWN_SECONDS = 10
+_live: "set[Connection]" = set()
+
+
+class Connection:
+    """It lasts until the server goes, `stop` is called, `owner` is collected or the program exits."""
+
+    def __init__(self, server: Server, owner: object) -> None:
+        self._server, self._pid = server, os.getpid()
+        self.tools: concurrent.futures.Future[list[types.Tool]] = concurrent.futures.Future()
+        self.tools.set_running_or_notify_cancel()  # So that one caller's cancellation is not everybody's.
+        self._loop = asyncio.new_event_loop()
+        self._stopping = False
+        self._stop_requested = asyncio.Event()
+        self._handover = threading.Lock()
+        self._calls: set[concurrent.futures.Future[Any]] = set()
+        self._may_be_stuck = self._retired = False
+        self._log = ServerLog(server.label)
+        self._finalizer = weakref.finalize(owner, self.stop)
+        self._thread = threading.Thread(target=self._run, name="goppi-mcp", daemon=True)
+        _live.add(self)
+        self._thread.start()
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self._stopping or self._retired) and self._pid == os.getpid()
+
+    def stop(self) -> None:
+        """From any thread, without waiting."""
+        if self._pid == os.getpid():
+            self._stopping = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._stop_requested.set)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join(_WIND_DOWN_SECONDS)
+
+    async def call(self, name: str, arguments: Json) -> types.CallToolResult:
+        """From any loop. Raises `NotSent`, `OutcomeUnknown` or `ToolError`."""
+        if not self.tools.done():
+            await asyncio.wrap_future(self.tools)
+        self.tools.result()
+        with self._handover:
+            if self._stopping:
+                raise NotSent("the connection has closed")
+            answer = asyncio.run_coroutine_threadsafe(self._call(name, arguments), self._loop)
+            self._calls.add(answer)
+        answer.add_done_callback(self._forget)
+        return await asyncio.wrap_future(answer)
+
+    def _forget(self, call: "concurrent.futures.Future[Any]") -> None:
+        self._calls.discard(call)
+        if self._retired and not self._calls:
+            self.stop()
+
+    def _run(self) -> None:
+        # Closing a loop may need a new thread, which an exiting interpreter refuses.
+        with suppress(RuntimeError), asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+        self._finalizer.detach()
+        _live.discard(self)
+
+    async def _serve(self) -> None:
+        reason = "it was closed"
+        try:
+            await self._hold()
+        except (Exception, asyncio.CancelledError) as error:
+            log.debug("The connection to MCP server %s failed", self._server.label, exc_info=True)
+            reason = _explain(error)
+        with self._handover:
+            self._stopping = True
+            calls = self._calls.copy()
+        if not self.tools.done():
+            self.tools.set_exception(NotSent(reason, *self._log.last_words()))
+        await asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)
+
+    async def _hold(self) -> None:
+        """The scopes of the `mcp` package must open and close in one task, which is this one."""
+        seconds = self._server.connect_timeout
+        with anyio.move_on_after(seconds) as scope:
+            watcher = asyncio.create_task(self._stop_requested.wait())
+            watcher.add_done_callback(lambda _: scope.cancel())
+            async with (
+                open_transport(self._server, self._log, on_end=self._lose) as streams,
+                Client(nullcontext(streams), cache=None, validate_tool_results=False) as self._client,
+            ):
+                tools = await self._list_tools()
+                scope.deadline = float("inf")
+                self.tools.set_result(tools)
+                await anyio.sleep_forever()
+        if not watcher.done():
+            raise TimeoutError(f"no answer in {seconds:g} s (connect_timeout=)")
+
+    def _lose(self) -> None:
+        if self.tools.done():  # Before that, the handshake fails by itself, with the better message.
+            self.stop()
+
+    async def _list_tools(self) -> list[types.Tool]:
+        tools: list[types.Tool] = []
+        cursor = None
+        for _ in range(_MOST_PAGES):
+            page = await self._client.list_tools(cursor=cursor)
+            tools += page.tools
+            if not (cursor := page.next_cursor):
+                return tools
+        raise ValueError(f"its list of tools goes on past {_MOST_PAGES} pages")
+
+    async def _call(self, name: str, arguments: Json) -> types.CallToolResult:
+        if self._may_be_stuck:
+            await self._probe()
+        if not self.is_usable:
+            raise NotSent("the connection has closed")
+        try:
+            async with asyncio.timeout(self._server.timeout):
+                return await self._client.call_tool(name, arguments)
+        except TimeoutError:
+            self._may_be_stuck = True
+            raise OutcomeUnknown(f"The MCP server did not answer within {self._server.timeout:g} s.") from None
+        except Exception as error:
+            raise self._judge(error) from None
+
+    async def _probe(self) -> None:
+        """A server that is merely slow at one call keeps its state; one that answers nothing is replaced."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                await self._client.list_tools()
+            self._may_be_stuck = False
+        except Exception:
+            self._retired = True  # Not stopped yet: it may be busy with another caller's write.
+
+    def _judge(self, error: Exception) -> Exception:
+        cause = error.__cause__
+        if isinstance(error, SessionNotFoundError):
+            self._retired = True  # Other calls on their way learn for themselves that they were turned away.
+            return NotSent("it has ended the session")
+        unreachable = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
+        refused = isinstance(cause, BadStatus) and cause.is_refusal
+        # The same causes also end an attempt to pick up the broken stream of a call that did arrive.
+        if (unreachable or refused) and str(error).startswith("HTTP request failed"):
+            return ToolError(f"Not run: cannot use the MCP server {self._server.label}: {_explain(error)}")
+        if isinstance(error, MCPError) and error.code != types.PARSE_ERROR and not _is_cut_off(error):
+            return ToolError(f"The MCP server answered with error {error.code}: {error.message}")
+        return OutcomeUnknown(f"The MCP server gave no answer that could be read: {_explain(error)}.")
+
+
+def _is_cut_off(error: MCPError) -> bool:
+    """Servers use the code of a closed connection for errors of their own too."""
+    return isinstance(error, ConnectionClosedError) or error.message.startswith("SSE stream")
+
+
+def _explain(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ConnectionClosedError) and error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+@atexit.register
+def _close_all() -> None:
+    connections = _live.copy()
+    for connection in connections:
+        connection.stop()
+    for connection in connections:
+        connection.close()

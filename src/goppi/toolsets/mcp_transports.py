@@ -1,0 +1,103 @@
+"""The streams to an MCP server: a process's pipes, or streamable HTTP."""
+
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any, TextIO
+
+import anyio
+import httpx2
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCResponse
+
+from goppi.toolsets.mcp_definitions import mend_listing
+from goppi.toolsets.mcp_link import Server
+
+log = logging.getLogger("goppi")
+_MAX_EVENT_BYTES = 64 * 2**20  # The default of 1 MB is less than a screenshot.
+_LONGEST_LINE = 1000
+
+
+class BadStatus(httpx2.RequestError):
+    """A status that the `mcp` package would pass off as the server's own answer, without its number."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"HTTP {status}" + ("; check headers=" if status in (401, 403) else ""))
+        self.is_refusal = status < 500  # A gateway that gives up cannot say what the server did.
+
+
+async def _check_status(response: httpx2.Response) -> None:
+    if response.status_code in (401, 403, 429) or response.status_code > 501:
+        raise BadStatus(response.status_code)
+
+
+class ServerLog:
+    """A server's standard error goes to our log, not to the user's terminal. Its end explains a failed start."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._last_line = label, ""
+        self._reader: threading.Thread | None = None
+
+    def open(self) -> TextIO:
+        read_end, write_end = os.pipe()
+        self._reader = threading.Thread(target=self._read, args=[read_end], name="goppi-mcp-log", daemon=True)
+        self._reader.start()
+        return open(write_end, "w", encoding="utf-8")
+
+    def _read(self, descriptor: int) -> None:
+        with open(descriptor, encoding="utf-8", errors="replace") as pipe:
+            while line := pipe.readline(_LONGEST_LINE):
+                self._last_line = line.strip() or self._last_line
+                log.debug("MCP server %s: %r", self._label, line.rstrip())
+
+    def last_words(self) -> list[str]:
+        if self._reader:
+            self._reader.join(1)
+        return [f"(it last wrote {self._last_line!r})"] if self._last_line else []
+
+
+@asynccontextmanager
+async def open_transport(server: Server, errors: ServerLog, on_end: Callable[[], None]) -> AsyncIterator[Any]:
+    """`on_end` tells of a server that has gone between calls, which the `mcp` client does not."""
+    async with AsyncExitStack() as stack:
+        if server.url:
+            http = httpx2.AsyncClient(
+                headers=server.headers,
+                timeout=httpx2.Timeout(None, connect=server.connect_timeout),
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+                event_hooks={"response": [_check_status]},
+            )
+            stack.push_async_callback(_close, http)
+            transport = streamable_http_client(
+                server.url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+            )
+        else:
+            program, *arguments = server.command
+            parameters = StdioServerParameters(command=program, args=arguments, env=server.env, cwd=server.cwd)
+            transport = stdio_client(parameters, stack.enter_context(errors.open()))
+        incoming, outgoing = await stack.enter_async_context(transport)
+        relay, relayed = anyio.create_memory_object_stream[Any](0)
+        stack.enter_context(relay)
+        stack.enter_context(relayed)
+
+        async def forward() -> None:
+            with relay, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    if isinstance(message, SessionMessage) and isinstance(message.message, JSONRPCResponse):
+                        mend_listing(message.message.result)
+                    await relay.send(message)
+                on_end()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(forward)
+            yield relayed, outgoing
+            tasks.cancel_scope.cancel()
+
+
+async def _close(http: httpx2.AsyncClient) -> None:
+    with anyio.CancelScope(shield=True):
+        await http.aclose()
