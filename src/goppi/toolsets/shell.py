@@ -1,0 +1,99 @@
+"""A shell on one folder: a plain read inside a sandbox, and otherwise subject to approval."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from goppi.core.errors import SetupError
+from goppi.tools.context import OutcomeUnknown, ToolError
+from goppi.tools.tool import Tool
+from goppi.toolsets.folder import HIDDEN, Hidden
+from goppi.toolsets.sandbox import ENVIRONMENT, NoSandbox, Sandbox
+from goppi.toolsets.shell_process import MOST_BYTES, run_bounded
+
+log = logging.getLogger("goppi")
+MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KB in one argument.
+_VERSION_CONTROL = (".git", ".hg", ".svn")
+
+
+class Shell:
+    """One tool, `shell`, that runs a command line in `folder`.
+
+    Args:
+        write: Let commands change the folder. Each then needs approval.
+        hidden: Patterns for the names of files and folders to keep from the model.
+        history: Show `.git`, so that git works. With it go every file ever committed and any token in a remote's URL.
+        timeout: Seconds for one command.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        write: bool = False,
+        *,
+        hidden: Iterable[str] = HIDDEN,
+        history: bool = False,
+        timeout: float = 60,
+    ) -> None:
+        self._folder = Path(folder).expanduser().resolve()
+        if not self._folder.is_dir():
+            raise SetupError(f"Shell: {os.fspath(folder)!r} is not a folder")
+        if self._folder == self._folder.parent:
+            raise SetupError("Shell: the root folder is the whole machine, which no sandbox confines; name another")
+        if not (timeout and timeout > 0):
+            raise SetupError(f"Shell: timeout={timeout!r} must be seconds, above zero")
+        if os.name != "posix":
+            raise SetupError("Shell needs Linux or macOS; on Windows, use WSL")
+        Hidden(hidden := hidden if isinstance(hidden, str) else list(hidden))  # Refuses bad patterns now.
+        self._write, self._timeout = write, timeout
+        self._sandbox: Sandbox | None = None
+        try:
+            self._sandbox = Sandbox(self._folder, [*hidden, *(() if history else _VERSION_CONTROL)], write=write)
+        except NoSandbox as why:
+            log.warning("Shell commands run with your own access, so each needs approval: %s", why)
+        self._only_reads = self.sandboxed and not write
+
+    @property
+    def sandboxed(self) -> bool:
+        return self._sandbox is not None
+
+    def __iter__(self) -> Iterator[Tool[..., Any]]:
+        yield Tool(
+            self._run,
+            name="shell",
+            description=self._description(),
+            effect="read" if self._only_reads else "write",
+            approval=not self._only_reads,
+            timeout=None,  # Kept here, so that the model gets the output so far.
+        )
+
+    def _description(self) -> str:
+        sentences = [
+            "Run a command line in the folder, and get its output and errors. Call it to count, filter or compare.",
+            f"Each call is a new shell with no input, and is killed after {self._timeout:g} seconds.",
+        ]
+        if self.sandboxed:
+            sentences.append("There is no network, secret files are hidden, and /tmp lasts for one call.")
+        if not self._write:
+            sentences.append("The folder is read-only." if self.sandboxed else "Do not change any file.")
+        if not self._only_reads:
+            sentences.append("A person approves each command.")
+        return " ".join(sentences)
+
+    async def _run(self, command: str) -> str:
+        if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
+            raise ToolError(f"Not run: a command has at most {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
+        if self._sandbox:
+            prefix, env = await asyncio.to_thread(self._sandbox.prefix), ENVIRONMENT
+        else:
+            prefix, env = [], ENVIRONMENT | {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+        ending = await run_bounded([*prefix, shell, "-c", "--", command], self._folder, env, self._timeout)
+        if ending.stopped_by:
+            limit = f"{self._timeout:g} s" if ending.stopped_by == "time" else f"{MOST_BYTES // 2**20} MB of output"
+            message = f"The command was killed after {limit}.\n{ending.output}".rstrip()
+            raise ToolError(message) if self._only_reads else OutcomeUnknown(message)
+        return f"{ending.output.rstrip()}\n[exit code {ending.code}]".lstrip("\n") if ending.code else ending.output
