@@ -96,3 +96,10 @@ def test_threads_share_a_large_index():
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda n: index.search(f"{n}번 창고는", 1), range(0, 5000, 250)))
     assert found == [[f"tool_{n}"] for n in range(0, 5000, 250)]
+
+
+def test_a_longer_description_does_not_sink_a_name_that_fits():
+    others = [(f"other{n}", "Some further advice follows. " * 10) for n in range(9)]
+    fitting = ("DeleteBucket", "Deletes a bucket. " + "Some further advice follows. " * 15)
+    index = TextIndex([("DeleteBucketAnalyticsConfiguration", "Deletes a setting of a bucket."), fitting, *others])
+    assert index.search("delete a bucket", 1) == ["DeleteBucket"]

@@ -7,7 +7,13 @@ import unicodedata
 import weakref
 from collections.abc import Iterable, Iterator
 
-_NAME_WEIGHT = 3.0
+# Names are scored apart: as a column, a name that fits exactly would lose for having a long text beside it.
+_RANKED = """
+    SELECT rowid FROM (
+        SELECT rowid, 4 * rank AS score FROM names WHERE names MATCH :query
+        UNION ALL SELECT rowid, rank FROM texts WHERE texts MATCH :query
+    ) GROUP BY rowid ORDER BY sum(score), rowid LIMIT :limit
+"""
 _LONGEST_QUERY = 2000  # Characters. A query costs its terms times the documents that have them.
 _SYLLABIC = "가-힣ぁ-ヺー一-鿿"
 _WORDS = re.compile(rf"([{_SYLLABIC}]+)|([^\W\d_{_SYLLABIC}]+|\d+)")
@@ -57,10 +63,11 @@ class TextIndex:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._db.close)
         with self._db:
-            self._db.execute("CREATE VIRTUAL TABLE documents USING fts5(name, text, content='', tokenize=porter)")
-            for name, text in documents:
-                row = (len(self._names), terms(name), terms(text))
-                self._db.execute("INSERT INTO documents (rowid, name, text) VALUES (?, ?, ?)", row)
+            for table in ("names", "texts"):
+                self._db.execute(f"CREATE VIRTUAL TABLE {table} USING fts5(terms, content='', tokenize=porter)")
+            for row, (name, text) in enumerate(documents):
+                self._db.execute("INSERT INTO names (rowid, terms) VALUES (?, ?)", (row, terms(name)))
+                self._db.execute("INSERT INTO texts (rowid, terms) VALUES (?, ?)", (row, terms(text)))
                 self._names.append(name)
                 self._by_name[name] = name
                 self._by_name.setdefault(name.casefold(), name)
@@ -72,11 +79,9 @@ class TextIndex:
         words = [word for word in words if not _FILLERS.fullmatch(word)] or words
         rows = []
         if words and limit > 0:
+            any_word = " OR ".join(f'"{word}"' for word in words)
             with self._lock:
-                rows = self._db.execute(
-                    "SELECT rowid FROM documents WHERE documents MATCH ? ORDER BY bm25(documents, ?, 1), rowid LIMIT ?",
-                    (" OR ".join(f'"{word}"' for word in words), _NAME_WEIGHT, limit),
-                ).fetchall()
+                rows = self._db.execute(_RANKED, {"query": any_word, "limit": limit}).fetchall()
         return list(dict.fromkeys(self._named_in(query) + [self._names[row] for (row,) in rows]))[: max(limit, 0)]
 
     def _named_in(self, query: str) -> list[str]:
