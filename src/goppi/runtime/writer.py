@@ -14,10 +14,23 @@ from goppi.store.base import Append, Store
 
 WATCH_SECONDS = 0.1
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
+_choosing = threading.Lock()
 
 
 def writer_for(store: Store) -> "Writer":
-    return _writers.setdefault(id(store), Writer(store))
+    with _choosing:
+        return _writers.setdefault(id(store), Writer(store))
+
+
+def _forget_writers() -> None:
+    """Their threads and their runs stayed in the parent."""
+    global _choosing
+    _choosing = threading.Lock()
+    _writers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_writers)
 
 
 class Writer:
@@ -28,7 +41,7 @@ class Writer:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.pid = os.getpid()  # A forked child needs a store of its own.
+        self.pid = os.getpid()  # A forked child needs a writer of its own.
         self._lock = threading.Lock()
         self._queue: list[tuple[Append, asyncio.Future[bool | Exception]]] = []
         self._draining = False
@@ -83,7 +96,8 @@ class Writer:
                 if not self._watched:
                     self._watching = False
                     return
-            with suppress(StoreError, RuntimeError):  # The runs will meet a broken store for themselves.
+            with suppress(StoreError):  # The runs will meet a broken store for themselves.
                 for run_id in self.store.cancelled_runs():
                     if on_cancel := self._watched.get(run_id):
-                        on_cancel()
+                        with suppress(RuntimeError):  # Its event loop has closed.
+                            on_cancel()

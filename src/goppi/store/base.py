@@ -65,12 +65,12 @@ class Store(Protocol):
     location: str
 
     def new_token(self) -> str:
-        """A token counts as alive until it is dropped or its process ends."""
+        """A token is alive until it is dropped or its process ends. Other processes need not see a drop."""
 
     def drop_token(self, token: str) -> None: ...
 
     def claim(self, run_id: str, token: str) -> None:
-        """Raises `Conflict` if a live token holds the run."""
+        """Raises `Conflict` if a live token holds the run, or if `token` has been dropped."""
 
     def release(self, run_id: str, token: str) -> None: ...
 
@@ -78,7 +78,7 @@ class Store(Protocol):
         """One commit. For each: whether a cancel waits in its inbox, or why it was refused."""
 
     def append_now(self, append: Append) -> bool | None:
-        """As `append`, if that is possible without waiting for a lock or a disk; else None."""
+        """As `append`, if that is possible without waiting for a lock or a disk; else None. Raises a refusal."""
 
     def post(self, run_id: str, key: str, message: Entry) -> None:
         """Leave a message for the run's holder. Raises `Conflict` if `key` was ever used for this run."""

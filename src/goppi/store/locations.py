@@ -17,5 +17,9 @@ def open_store(location: str | os.PathLike[str] | None = None, *, create: bool =
         return SqliteStore(None)
     if "://" in location:
         raise SetupError(f"A store is a file's path or ':memory:', not a {location.partition(':')[0]} URL.")
-    # Links are resolved so that every process finds the same holders beside the file.
-    return open_sqlite(Path(location).expanduser().resolve(), create=create)
+    try:
+        # Links are resolved so that every process finds the same holders beside the file.
+        path = Path(location).expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SetupError(f"The store {location!r} is not a usable path: {error}") from None
+    return open_sqlite(path, create=create)

@@ -13,6 +13,8 @@ import weakref
 from contextlib import closing, suppress
 from pathlib import Path
 
+in_sqlite = threading.Lock()  # Held while this module uses SQLite, so that a fork can wait for that to end.
+
 
 class Presence:
     def __init__(self, folder: Path | None) -> None:
@@ -20,11 +22,13 @@ class Presence:
         self._name = ""
         self._tokens: set[str] = set()
         self._counter = itertools.count()
-        self._lock = threading.Lock()
+        self._db: sqlite3.Connection | None = None
 
     def new_token(self) -> str:
-        with self._lock:
-            self._name = self._name or self._announce()
+        if not self._name:
+            self._sweep()
+            with in_sqlite:
+                self._name = self._name or self._announce()
         token = f"{self._name}/{next(self._counter)}"
         self._tokens.add(token)
         return token
@@ -40,7 +44,14 @@ class Presence:
             return token in self._tokens
         return _is_locked(self._folder / name)
 
-    def sweep(self) -> None:
+    def disown(self) -> None:
+        """In a forked child, which would otherwise take its parent's lock for its own, and for ever."""
+        if self._db:
+            self._db.close()
+        self._name, self._db = "", None
+        self._tokens.clear()
+
+    def _sweep(self) -> None:
         """Remove what killed processes left behind."""
         for file in self._folder.glob("*-*") if self._folder else ():
             # A new file is not locked yet.
@@ -52,17 +63,17 @@ class Presence:
         name = f"{os.getpid()}-{os.urandom(6).hex()}"
         if self._folder:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            self.sweep()
             db = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)
             db.execute("PRAGMA journal_mode = OFF")
             db.execute("BEGIN EXCLUSIVE")
+            self._db = db
             weakref.finalize(self, _withdraw, db, self._folder / name, os.getpid())
         return name
 
 
 def _is_locked(file: Path) -> bool:
     try:
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)) as db:
+        with in_sqlite, closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)) as db:
             db.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
         return error.sqlite_errorcode == sqlite3.SQLITE_BUSY or file.exists()  # Unreadable is not dead.

@@ -35,6 +35,8 @@ MIGRATIONS: list[list[str]] = [
         # A message stays after it has been taken, without its data, so that its key counts only once.
         "CREATE TABLE inbox (run INTEGER NOT NULL, key TEXT NOT NULL, data BLOB, UNIQUE (run, key))",
         "CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL",
+        # Prunes whose deleted rows may still be in the file's free space.
+        "CREATE TABLE unerased (prune BLOB NOT NULL)",
     ],
 ]
 
@@ -42,9 +44,9 @@ MIGRATIONS: list[list[str]] = [
 def create_private(path: Path) -> None:
     """Journals hold customers' data: only their user may read them, and git ignores goppi's own folder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if path.parent.name == ".goppi":
-        with suppress(FileExistsError), (path.parent / ".gitignore").open("x", encoding="utf-8") as file:
-            file.write("*\n")
+    ignore = path.with_name(".gitignore")
+    if path.parent.name == ".goppi" and not (ignore.exists() and ignore.stat().st_size):  # A crash leaves it empty.
+        ignore.write_text("*\n", encoding="utf-8")
     # O_EXCL also matters for another reason: closing an existing file would drop SQLite's locks on it.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -62,9 +64,16 @@ def check(db: sqlite3.Connection, location: str) -> int:
 
 
 def check_file(path: Path) -> None:
-    """Read-only: on closing, a connection that may write would fold a stranger's WAL into the file."""
-    mode = "ro" if Path(f"{path}-wal").exists() else "rw"  # A read-only one would leave a new WAL behind.
-    with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=30)) as db:
+    """As `check`, through a connection that will not tidy up after a stranger's crash."""
+    if not path.is_file() or path.stat().st_size == 1:  # SQLite takes one byte for an empty database.
+        raise sqlite3.DatabaseError("file is not a database")
+    if Path(f"{path}-wal").exists():
+        access = "mode=ro"  # Any other would fold the WAL into the file.
+    elif Path(f"{path}-journal").exists():
+        access = "immutable=1"  # Any other would roll the journal back, or fail.
+    else:
+        access = "mode=rw"  # A read-only one would leave a new WAL behind.
+    with closing(sqlite3.connect(f"{path.as_uri()}?{access}", uri=True, timeout=30)) as db:
         check(db, str(path))
 
 

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,24 @@ import msgspec
 
 from goppi.core.entries import Entry, Started, decode_entry
 from goppi.core.errors import Conflict, NotFound, StoreError
-from goppi.core.values import encode
-from goppi.store import schema
+from goppi.core.values import encode, well_formed
+from goppi.store import presence, schema
 from goppi.store.base import CANCEL, Append, Stored, Summary
 from goppi.store.connection import Database
-from goppi.store.presence import Presence
 
 _SEQ_BITS = 24
 _MAX_ENTRIES = 1 << _SEQ_BITS
 _PAGE = 200
 _IS_CANCEL = f"data IS NOT NULL AND key LIKE '{CANCEL}%'"
+_LISTED = f"SELECT number, holder, {', '.join(Summary.__struct_fields__)} FROM runs"
 _GATE = f"""SELECT number, holder,
     (SELECT max(position) FROM entries WHERE position < (number + 1) << {_SEQ_BITS}) - (number << {_SEQ_BITS}) + 1,
     EXISTS (SELECT 1 FROM inbox WHERE run = number AND {_IS_CANCEL})
     FROM runs WHERE id = ?"""
 
-_open: "weakref.WeakValueDictionary[tuple[int, int, int], SqliteStore]" = weakref.WeakValueDictionary()
+_open: "weakref.WeakValueDictionary[tuple[Path, int], SqliteStore]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_forking = ExitStack()
 
 
 def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
@@ -40,7 +42,8 @@ def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
             elif not path.exists():
                 raise NotFound(f"There is no store at {path}; give --store or set GOPPI_STORE.")
             file = path.stat()
-            if (store := _open.get(key := (os.getpid(), file.st_dev, file.st_ino))) is None:
+            # An empty file is a new one, even if it has the inode of a deleted store.
+            if (store := _open.get(key := (path, file.st_ino))) is None or not file.st_size:
                 schema.check_file(path)
                 store = _open[key] = SqliteStore(path)
             return store
@@ -51,10 +54,32 @@ def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
         ) from None
 
 
+def _before_fork() -> None:
+    """A child that inherits a connection believes that it has the parent's locks, and its commits get lost."""
+    _forking.enter_context(_opening)
+    for store in list(_open.values()):
+        _forking.enter_context(store._database.disconnected())
+    _forking.enter_context(presence.in_sqlite)
+
+
+def _after_fork() -> None:
+    _forking.pop_all().close()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
+    for store in list(_open.values()):
+        store._presence.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+
+
 class SqliteStore:
     def __init__(self, path: Path | None) -> None:
         self._database = Database(path)
-        self._presence = Presence(path and Path(f"{path}-holders"))
+        self._presence = presence.Presence(path and Path(f"{path}-holders"))
         self.location = self._database.location
         self.drop_token = self._presence.drop_token
 
@@ -69,6 +94,8 @@ class SqliteStore:
             number, holder = self._find(db, run_id)
             if self._presence.is_alive(holder):
                 raise Conflict(f"Run {run_id} is being advanced by process {holder.partition('-')[0]}.")
+            if not self._presence.is_alive(token):  # Nobody would release it, and other processes would wait.
+                raise Conflict(f"The claim on run {run_id} was given up.")
             db.execute("UPDATE runs SET holder = ? WHERE number = ?", (token, number))
 
     def release(self, run_id: str, token: str) -> None:
@@ -86,15 +113,16 @@ class SqliteStore:
         return results
 
     def append_now(self, append: Append) -> bool | None:
-        if append.durable or not self._database.begin_now(_size(append)):
+        if append.durable or not (db := self._database.begin_now(_size(append))):
             return None
         try:
-            with self._database.writer as db:
-                return _append(db, append)
+            cancel_waits = _append(db, append)
+            db.execute("COMMIT")  # Unlike `commit()`, this is compiled only once.
+            return cancel_waits
         except sqlite3.Error:
-            return None  # Rolled back; `append` will try again and say what is wrong.
+            return None  # `append` will try again and say what is wrong.
         finally:
-            self._database.end_now()
+            self._database.end_now(db)
 
     def post(self, run_id: str, key: str, message: Entry) -> None:
         with self._database.writing(durable=True) as db:
@@ -108,9 +136,8 @@ class SqliteStore:
 
     def cancelled_runs(self) -> list[str]:
         with self._database.reading() as db:
-            return [
-                row[0] for row in db.execute(f"SELECT id FROM inbox CROSS JOIN runs ON number = run AND {_IS_CANCEL}")
-            ]
+            query = f"SELECT id FROM runs WHERE number IN (SELECT run FROM inbox WHERE {_IS_CANCEL})"
+            return [run_id for (run_id,) in db.execute(query)]
 
     def load(self, run_id: str) -> Stored:
         with self._database.reading() as db:
@@ -129,48 +156,58 @@ class SqliteStore:
 
     def blob(self, digest: str) -> bytes:
         with self._database.reading() as db:
-            data: bytes = db.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()[0]
-            return data
+            row = db.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()
+        if not row:
+            raise NotFound(f"There is no setup {digest} in {self.location}; its run has been deleted.")
+        return bytes(row[0])
 
     def runs(self, *, agent: str | None = None, status: str | None = None) -> Iterator[Summary]:
-        query = f"""SELECT number, holder, {", ".join(Summary.__struct_fields__)} FROM runs
-            WHERE number < :below AND agent = coalesce(:agent, agent)
+        query = f"""{_LISTED} WHERE number < :below AND agent = coalesce(:agent, agent)
             AND status IN (coalesce(:status, status), 'running') ORDER BY number DESC LIMIT {_PAGE}"""
         below = 1 << 62
         while True:
             with self._database.reading() as db:
-                rows = db.execute(query, {"below": below, "agent": agent, "status": status}).fetchall()
-            for below, holder, *columns in rows:  # noqa: B007
-                run = Summary(*columns)
-                if run.status == "running" and not self._presence.is_alive(holder):
-                    run = msgspec.structs.replace(run, status="stopped", reason="interrupted")
-                if status in (None, run.status):
-                    yield run
+                rows = db.execute(query, well_formed({"below": below, "agent": agent, "status": status})).fetchall()
+            yield from (run for row in rows if (run := self._summary(row)) and status in (None, run.status))
             if len(rows) < _PAGE:
                 return
+            below = rows[-1][0]
+
+    def _summary(self, row: tuple[Any, ...] | None) -> Summary | None:
+        while row:
+            number, holder, run = row[0], row[1], Summary(*row[2:])
+            if run.status != "running" or self._presence.is_alive(holder):
+                return run
+            with self._database.reading() as db:  # Dead, unless it let go after we read.
+                earlier, row = row, db.execute(f"{_LISTED} WHERE number = ? AND id = ?", (number, run.id)).fetchone()
+            if row == earlier:
+                return msgspec.structs.replace(run, status="stopped", reason="interrupted")
+        return None
 
     def resolve(self, prefix: str) -> str:
+        if not _could_be_id(prefix):
+            raise self._missing(prefix)
         with self._database.reading() as db:
             query = "SELECT id FROM runs WHERE id >= ? ORDER BY id LIMIT 2"
             found: list[str] = [row[0] for row in db.execute(query, (prefix,)) if row[0].startswith(prefix)]
-        if not found or not prefix:
-            raise NotFound(f"There is no run {prefix} in {self.location}.")
+        if not found:
+            raise self._missing(prefix)
         if len(found) > 1 and found[0] != prefix:
             raise NotFound(f"Several runs begin with {prefix}; give more of the id.")
         return found[0]
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         with self._database.writing(durable=True) as db:
-            doomed = {run_id: self._find(db, run_id) for run_id in run_ids}
+            named = {run_id: self._find(db, run_id) for run_id in run_ids}
             old = db.execute(
                 "SELECT id, number, holder FROM runs WHERE updated_at < ? AND status != 'waiting'", [before]
             )
-            doomed |= {run_id: (number, holder) for run_id, number, holder in old}
+            doomed = named | {run_id: (number, holder) for run_id, number, holder in old}
             # Newest first: a run's heirs are newer than it is, so their fate is known by then.
             for run_id, (_, holder) in sorted(doomed.items(), key=lambda item: -item[1][0]):
                 heirs = [h for (h,) in db.execute("SELECT id FROM runs WHERE base = ?", [run_id]) if h not in doomed]
                 if heirs or self._presence.is_alive(holder):
-                    if run_id in run_ids:
+                    if run_id in named:
                         why = f"run {heirs[0]} builds on it; prune both" if heirs else "it is running; cancel it first"
                         raise Conflict(f"Run {run_id} was not deleted: {why}.")
                     del doomed[run_id]
@@ -181,14 +218,27 @@ class SqliteStore:
             db.executemany("DELETE FROM blob_uses WHERE run = ?", numbers)
             db.executemany("DELETE FROM runs WHERE number = ?", numbers)
             db.execute("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM blob_uses)")
-        if doomed:
-            self._database.erase_freed()
+            if doomed:
+                db.execute("INSERT INTO unerased VALUES (randomblob(8))")
+            unerased = db.execute("SELECT prune FROM unerased").fetchall()
+        if unerased:
+            try:
+                self._database.erase_freed()
+            except StoreError as error:
+                raise StoreError(f"{error} The runs are deleted, but their bytes stay until the next prune.") from error
+            with self._database.writing() as db:
+                db.executemany("DELETE FROM unerased WHERE prune = ?", unerased)
         return list(doomed)
 
     def _find(self, db: sqlite3.Connection, run_id: str) -> tuple[int, Any]:
-        if row := db.execute("SELECT number, holder FROM runs WHERE id = ?", (run_id,)).fetchone():
+        query = "SELECT number, holder FROM runs WHERE id = ?"
+        if _could_be_id(run_id) and (row := db.execute(query, (run_id,)).fetchone()):
             return row[0], row[1]
-        raise NotFound(f"There is no run {run_id} in {self.location}.")
+        raise self._missing(run_id)
+
+    def _missing(self, run_id: object) -> NotFound:
+        shown = run_id if _could_be_id(run_id) else repr(run_id)
+        return NotFound(f"There is no run {shown:.200} in {self.location}.")
 
     def _entries(self, db: sqlite3.Connection, number: int, length: int) -> list[Entry]:
         query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
@@ -204,6 +254,10 @@ class SqliteStore:
         except msgspec.DecodeError as error:
             raise StoreError(f"An entry in {self.location} is damaged, or from a newer goppi: {error}.") from None
         return entry
+
+
+def _could_be_id(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable() and value != ""
 
 
 def _span(number: int, length: int) -> tuple[int, int]:
@@ -233,6 +287,8 @@ def _append(db: sqlite3.Connection, append: Append) -> bool:
         db.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", (number, digest))
     for key in append.taken:
         db.execute("UPDATE inbox SET data = NULL WHERE run = ? AND key = ?", (number, key))
+    if cancelled and append.taken:
+        cancelled = db.execute(_GATE, (append.run_id,)).fetchone()[3]
     if append.totals:
         db.execute(
             "UPDATE runs SET status = ?, reason = ?, turns = ?, cost = ?, updated_at = ? WHERE number = ?",
@@ -240,7 +296,7 @@ def _append(db: sqlite3.Connection, append: Append) -> bool:
         )
     if append.releases:
         db.execute("UPDATE runs SET holder = NULL WHERE number = ?", (number,))
-    return bool(cancelled) and not append.taken
+    return bool(cancelled)
 
 
 def _create(db: sqlite3.Connection, append: Append, started: Started, prompt: str) -> int:

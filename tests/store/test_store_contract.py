@@ -1,0 +1,281 @@
+"""What every store promises, through the `Store` protocol alone. Add a kind of store to the `store` fixture."""
+
+import pytest
+
+from goppi import Conflict, NotFound
+from goppi.core.entries import Base, Cancelled, Decided, Ended, Resumed, Started
+from goppi.core.values import encode
+from goppi.store.base import CANCEL, Append, Summary
+from goppi.store.locations import open_store
+
+ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "주문 1", "a\\", "007", "7", "😀", " "]
+DECISION = Decided(5, "call", "parking", "approved", "operator")
+
+
+@pytest.fixture(params=["runs.db", ":memory:"])
+def store(request):
+    return open_store(request.param)
+
+
+class Held:
+    """A run, written by hand."""
+
+    def __init__(self, store, run_id="run", *, agent="agent", at=1, base=None, blobs=None):
+        self.store, self.id, self.token, self.entries = store, run_id, store.new_token(), []
+        started = Started(at, run_id, agent, "model", "setup", {}, [{"type": "text", "text": "Hi"}], base=base)
+        self.add(started, creates=(started, "Hi"), blobs=blobs or {})
+
+    def next(self, *entries, **fields):
+        entries = entries or [Resumed(2)]
+        usual = {"run_id": self.id, "token": self.token, "seq": len(self.entries), "at": entries[-1].at}
+        return Append(entries=[encode(entry) for entry in entries], **usual | fields)
+
+    def add(self, *entries, **fields):
+        (result,) = self.store.append([self.next(*entries, **fields)])
+        if isinstance(result, Exception):
+            raise result
+        self.entries += entries or [Resumed(2)]
+        return result
+
+    def end(self, status="done", at=3, **fields):
+        self.add(Ended(at, status), totals=(status, None, 2, 0.25), releases=True, **fields)
+        return self
+
+
+def listed(store, **filters):
+    return [run.id for run in store.runs(**filters)]
+
+
+def test_entries_come_back_in_order_and_apart_from_other_runs(store):
+    runs = [Held(store, run_id) for run_id in "abc"]
+    for at in range(30):
+        runs[at % 3].add(Resumed(at), Resumed(at, {"turns": at}), durable=at % 2 == 0)
+    assert [store.load(run.id).entries for run in runs] == [run.entries for run in runs]
+
+
+@pytest.mark.parametrize("wrong", [{"seq": 0}, {"seq": 1}, {"seq": 3}, {"token": "other"}, {"run_id": "none"}])
+def test_a_refused_append_changes_nothing_and_spares_its_batch(store, wrong):
+    run, other = Held(store), Held(store, "other")
+    run.add()
+    refused = run.next(**wrong, totals=("done", None, 1, 1), releases=True, blobs={"d": b"x"})
+    results = store.append([refused, other.next()])
+    assert isinstance(results[0], Conflict) and results[1] is False
+    assert store.load("run").entries == run.entries and len(store.load("other").entries) == 2
+    assert listed(store, status="running") == ["other", "run"]
+    with pytest.raises(NotFound):
+        store.blob("d")
+
+
+def test_appends_of_one_run_can_share_a_batch(store):
+    run = Held(store)
+    assert store.append([run.next(Resumed(2)), run.next(Resumed(3), seq=2)]) == [False, False]
+    assert [entry.at for entry in store.load("run").entries] == [1, 2, 3]
+
+
+def test_append_now_is_fenced_too_and_never_takes_a_durable_write(store):
+    run = Held(store)
+    assert store.append_now(run.next(durable=True)) is None
+    for append, refused in [(run.next(token="other"), True), (run.next(), False), (run.next(), True)]:
+        try:
+            result = store.append_now(append)
+        except Conflict as error:
+            result = error
+        assert isinstance(store.append([append])[0] if result is None else result, Conflict) == refused
+    assert len(store.load("run").entries) == 2
+
+
+def test_a_run_is_created_once(store):
+    first = Held(store, agent="first")
+    with pytest.raises(Conflict):
+        Held(store, agent="second")
+    assert store.load("run").entries == first.entries
+
+
+def test_a_live_holder_cannot_be_displaced_or_released_by_another(store):
+    run, rival = Held(store), store.new_token()
+    store.release("run", rival)
+    with pytest.raises(Conflict, match="being advanced"):
+        store.claim("run", rival)
+    assert store.load("run").held
+    assert run.add() is False
+
+
+@pytest.mark.parametrize("how", ["dropped", "released", "ended"])
+def test_a_former_holder_is_fenced_out(store, how):
+    run, heir = Held(store), store.new_token()
+    if how == "dropped":
+        store.drop_token(run.token)
+    elif how == "released":
+        store.release("run", run.token)
+    else:
+        run.end("waiting")
+    assert not store.load("run").held
+    store.claim("run", heir)
+    with pytest.raises(Conflict):
+        run.add()
+    run.add(token=heir)
+    assert store.load("run").entries == run.entries
+
+
+def test_a_claim_that_arrives_after_its_token_was_dropped_is_refused(store):
+    Held(store).end("waiting")
+    store.drop_token(token := store.new_token())
+    with pytest.raises(Conflict):
+        store.claim("run", token)
+
+
+def test_a_message_counts_once_even_after_it_was_taken(store):
+    run, other = Held(store), Held(store, "other")
+    for key in "ba":
+        store.post("run", key, DECISION)
+    store.post("other", "b", DECISION)
+    assert list(store.inbox("run").items()) == [("b", DECISION), ("a", DECISION)]
+    with pytest.raises(Conflict):
+        run.add(DECISION, taken=["a"], seq=9)
+    run.add(DECISION, taken=["b"])
+    for key in "ab":
+        with pytest.raises(Conflict, match="already"):
+            store.post("run", key, Cancelled(1, "late"))
+    assert store.inbox("run") == store.load("run").inbox == {"a": DECISION}
+    assert store.inbox(other.id) == {"b": DECISION}
+
+
+def test_an_append_tells_of_a_cancel_until_that_very_cancel_is_taken(store):
+    run, other, cancel = Held(store), Held(store, "other"), Cancelled(4, "operator")
+    store.post("run", "parking", DECISION)
+    assert run.add() is False and store.cancelled_runs() == []
+    for number in "12":
+        store.post("run", f"{CANCEL}-{number}", cancel)
+    assert store.cancelled_runs() == ["run"] and other.add() is False
+    assert run.add(DECISION, taken=["parking"]) is True
+    assert run.add(cancel, taken=[f"{CANCEL}-1"]) is True
+    assert run.add(cancel, taken=[f"{CANCEL}-2"]) is False
+    assert store.cancelled_runs() == []
+
+
+def test_a_run_inherits_only_what_its_bases_had_when_it_began(store):
+    first = Held(store, "first")
+    first.add()
+    second = Held(store, "second", base=Base("first", 2))
+    first.add()
+    second.add()
+    third = Held(store, "third", base=Base("second", 1))
+    stored = store.load("third")
+    assert (stored.inherited, stored.entries) == (first.entries[:2] + second.entries[:1], third.entries)
+    with pytest.raises(Conflict):
+        Held(store, "orphan", base=Base("gone", 1))
+
+
+def test_the_list_is_newest_first_and_filtered_across_pages(store):
+    for number in range(450):
+        Held(store, str(number), agent="ab"[number % 2]).end("failed" if number % 3 else "done")
+    assert listed(store) == [str(number) for number in range(449, -1, -1)]
+    assert listed(store, agent="a", status="done") == [str(number) for number in range(444, -1, -6)]
+    assert next(store.runs()) == Summary("449", "b", "model", "failed", None, 2, 0.25, 1, 3, "Hi")
+    assert listed(store, agent="\udc80") == []
+
+
+def test_a_run_whose_holder_is_gone_is_listed_as_interrupted(store):
+    Held(store, "live")
+    store.drop_token(Held(store, "dead").token)
+    assert listed(store, status="running") == ["live"]
+    assert [(run.id, run.reason) for run in store.runs(status="stopped")] == [("dead", "interrupted")]
+
+
+def test_a_run_that_ends_while_the_list_is_read_is_not_called_interrupted(store):
+    older, _ = Held(store, "older"), Held(store, "newer")
+    runs = store.runs()
+    next(runs)
+    store.drop_token(older.end().token)
+    assert next(runs).status in ("running", "done")
+
+
+def test_a_prefix_is_plain_text_and_a_whole_id_wins(store):
+    for run_id in [*ODD_IDS, "abc", "abcd"]:
+        Held(store, run_id)
+    assert [store.resolve(run_id) for run_id in ODD_IDS] == ODD_IDS
+    assert (store.resolve("abc"), store.resolve("주"), store.resolve("0")) == ("abc", "주문 1", "007")
+    with pytest.raises(NotFound, match="Several"):
+        store.resolve("ab")
+    for prefix in ["%", "_", "AB", "abcde"]:
+        with pytest.raises(NotFound, match="no run"):
+            store.resolve(prefix)
+
+
+@pytest.mark.parametrize(
+    "run_id", ["none", "", "7\0", "\udc80", "a\nb", "x" * 1000, 7, None], ids=lambda v: ascii(v)[:9]
+)
+def test_a_missing_or_impossible_id_is_not_found_in_one_line(store, run_id):
+    Held(store, "7")
+    for action in [
+        store.load,
+        store.inbox,
+        store.resolve,
+        lambda run_id: store.claim(run_id, store.new_token()),
+        lambda run_id: store.post(run_id, "key", DECISION),
+        lambda run_id: store.prune(run_ids=[run_id]),
+    ]:
+        with pytest.raises(NotFound, match="There is no run") as caught:
+            action(run_id)
+        assert str(caught.value).isprintable() and len(str(caught.value)) < 500
+
+
+def test_prune_deletes_just_the_run_that_is_named(store):
+    for run_id in ODD_IDS:
+        Held(store, run_id).end()
+    for position, run_id in enumerate(ODD_IDS):
+        assert store.prune(run_ids=[run_id]) == [run_id]
+        assert listed(store) == ODD_IDS[:position:-1]
+    assert store.prune() == []
+
+
+def test_prune_by_id_is_all_or_nothing(store):
+    Held(store, "plain").end()
+    Held(store, "base").end()
+    Held(store, "heir", base=Base("base", 2)).end()
+    Held(store, "live")
+    for culprit, error, why in [("base", Conflict, "heir"), ("live", Conflict, "running"), ("no", NotFound, "no run")]:
+        with pytest.raises(error, match=why):
+            store.prune(run_ids=["plain", culprit])
+    assert sorted(store.prune(run_ids=["base", "heir"])) == ["base", "heir"]
+    assert listed(store) == ["live", "plain"]
+
+
+def test_prune_by_age_keeps_what_is_recent_running_waiting_or_built_on(store):
+    Held(store, "old").end()
+    Held(store, "old heir", base=Base("old", 2)).end("failed")
+    store.drop_token(Held(store, "crashed").token)
+    Held(store, "root").end()
+    Held(store, "middle", base=Base("root", 2)).end()
+    Held(store, "recent", base=Base("middle", 2)).end(at=100)
+    Held(store, "waiting").end("waiting")
+    Held(store, "running")
+    assert sorted(store.prune(before=100)) == ["crashed", "old", "old heir"]
+    assert listed(store) == ["running", "waiting", "recent", "middle", "root"]
+    assert len(store.load("recent").inherited) == 4
+
+
+def test_a_blob_lasts_as_long_as_a_run_that_uses_it(store):
+    for run_id in "ab":
+        Held(store, run_id, blobs={"digest": b"\0\xff"}).end()
+    store.prune(run_ids=["a"])
+    assert store.blob("digest") == b"\0\xff"
+    store.prune(run_ids=["b"])
+    with pytest.raises(NotFound):
+        store.blob("digest")
+
+
+@pytest.mark.parametrize("next_id", ["run", "another"])
+def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
+    old = Held(store)
+    store.post("run", "taken", DECISION)
+    store.post("run", f"{CANCEL}-1", Cancelled(1, "operator"))
+    old.end(taken=["taken"])
+    store.prune(run_ids=["run"])
+    new = Held(store, next_id)
+    with pytest.raises(Conflict):
+        old.add(seq=1)
+    assert new.add() is False
+    store.post(next_id, "taken", DECISION)
+    stored = store.load(next_id)
+    assert (stored.entries, stored.inbox) == (new.entries, {"taken": DECISION})

@@ -1,0 +1,80 @@
+"""A journal of each released format still opens, reads the same and resumes. `format_fixture.py` makes them."""
+
+import sqlite3
+from contextlib import closing
+from typing import get_args
+
+import pytest
+from format_fixture import FOLDER, make_agent
+from helpdesk import results
+
+from goppi.core.entries import Entry
+from goppi.store import schema
+from goppi.store.locations import open_store
+from goppi.testing import ScriptedModel
+
+
+def restore(version):
+    with closing(sqlite3.connect("runs.db")) as db:
+        db.executescript((FOLDER / f"{version}.sql").read_text(encoding="utf-8"))
+    return open_store("runs.db")
+
+
+@pytest.fixture(params=range(1, len(schema.MIGRATIONS) + 1))
+def store(request):
+    return restore(request.param)
+
+
+def test_the_newest_journal_has_every_type_of_entry():
+    store = restore(len(schema.MIGRATIONS))
+    assert {type(entry) for run in store.runs() for entry in store.load(run.id).entries} == set(get_args(Entry))
+
+
+def test_an_upgraded_journal_has_the_tables_of_a_new_one(store):
+    def tables(store):
+        with closing(sqlite3.connect(store.location)) as db:
+            return sorted(db.execute("SELECT name, sql FROM sqlite_master"))
+
+    assert tables(store) == tables(open_store("new.db"))
+
+
+def test_a_kept_journal_reads_as_it_was_written(store):
+    assert [(run.id, run.status, run.reason, run.turns, run.prompt) for run in store.runs()] == [
+        ("cancelled", "stopped", "cancelled", 1, "Refund me"),
+        ("done", "done", None, 1, "Hi"),
+        ("waiting", "waiting", None, 3, "환불해 주세요"),
+    ]
+    assert store.load("done").snapshot().text == "Hello."
+    cancelled = store.load("cancelled").snapshot()
+    assert (cancelled.base.run_id, cancelled.detail) == ("done", "it was cancelled by operator.")
+    state = store.load("waiting").state()
+    run = state.snapshot()
+    assert (run.agent, state.started.owner, run.limits.usd, len(run.broken_attempts)) == ("support", "customer-1", 3, 2)
+    assert run.cost == pytest.approx(0.002788)
+    calls = [call for turn in run.turns for call in turn.calls]
+    assert [
+        (c.name, c.input, c.result, c.needs, [(d.verdict, d.by, d.reason) for d in c.decisions]) for c in calls
+    ] == [
+        ("get_ticket", {"ticket_id": "T-1"}, "T-1: 결제 오류", None, []),
+        ("add_note", {"text": "메모"}, "noted", None, []),
+        ("refund", {"amount": 1}, "refunded 1", None, [("approved", "operator", "small")]),
+        ("refund", {"amount": 2}, None, None, [("denied", "operator", "too much")]),
+        ("refund", {"amount": 3}, None, "approval", []),
+    ]
+
+
+def test_a_kept_waiting_run_resumes_to_its_end(store):
+    done = []
+    with ScriptedModel(["끝났습니다."]) as model:  # It checks the stored thinking against the prefix that is sent.
+        agent = make_agent(model, store.location, done)
+        agent.approve("waiting", agent.get("waiting").pending[0].id)
+        assert agent.resume("waiting").text == "끝났습니다."
+    (request,) = model.requests
+    assert results(request) == ["Not run: the call was denied: too much", "refunded 3"] and done == [3]
+    assert [message["content"][0]["type"] for message in request.messages[1::2]] == ["thinking"] * 3
+
+
+def test_a_kept_cancelled_conversation_can_be_continued(store):
+    with ScriptedModel(["Yes."]) as model:
+        assert make_agent(model, store.location, done := []).run("Still there?", after="cancelled").text == "Yes."
+    assert model.requests[0].prompt == "Hi" and model.requests[0].turn == 3 and not done
