@@ -72,7 +72,8 @@ class Store(Protocol):
     def claim(self, run_id: str, token: str) -> None:
         """Raises `Conflict` if a live token holds the run, or if `token` has been dropped."""
 
-    def release(self, run_id: str, token: str) -> None: ...
+    def release(self, run_id: str, token: str) -> None:
+        """If the store cannot be written now, this takes effect once it can."""
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
         """One commit. For each: whether a cancel waits in its inbox, or why it was refused."""

@@ -3,9 +3,10 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from goppi.store.connection import Database
 _SEQ_BITS = 24
 _MAX_ENTRIES = 1 << _SEQ_BITS
 _PAGE = 200
+_RELEASE_AGAIN_SECONDS = 0.5
 _IS_CANCEL = f"data IS NOT NULL AND key LIKE '{CANCEL}%'"
 _LISTED = f"SELECT number, holder, {', '.join(Summary.__struct_fields__)} FROM runs"
 _GATE = f"""SELECT number, holder,
@@ -99,6 +101,19 @@ class SqliteStore:
             db.execute("UPDATE runs SET holder = ? WHERE number = ?", (token, number))
 
     def release(self, run_id: str, token: str) -> None:
+        try:
+            self._release(run_id, token)
+        except StoreError:  # Such as a full disk. Other processes would wait for as long as this one lives.
+            threading.Thread(target=self._keep_releasing, args=(run_id, token), daemon=True).start()
+
+    def _keep_releasing(self, run_id: str, token: str) -> None:
+        while os.path.exists(self.location):
+            time.sleep(_RELEASE_AGAIN_SECONDS)
+            with suppress(StoreError):
+                self._release(run_id, token)
+                return
+
+    def _release(self, run_id: str, token: str) -> None:
         with self._database.writing() as db:
             db.execute("UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?", (run_id, token))
 
