@@ -4,16 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Without bytecode every start-up compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
+export PATH := $(abspath $(VENV))/programs/bin:$(PATH)
 
-.PHONY: demo test test-long test-llama lint bench constraints
+.PHONY: demo test test-long test-llama lint bench constraints programs
 
 demo: $(VENV)/.core
 	@$(BIN)/goppi demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev programs
 	$(BIN)/pytest -n 2 -m "not long"
 
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.dev programs
 	$(BIN)/pytest -n 2 -m long
 
 # The demo against a real local model. Needs micromamba, and downloads about 4 GB.
@@ -32,6 +33,9 @@ lint: $(VENV)/.dev
 bench: | $(BIN)/python
 	$(BIN)/python -m bench.resume
 	$(BIN)/python -m bench.speed
+
+programs:
+	@scripts/programs.sh $(VENV)/programs bubblewrap postgresql temporalio-cli
 
 constraints:
 	$(PYTHON) -m venv --clear $(VENV)

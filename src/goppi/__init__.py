@@ -14,7 +14,8 @@ _HOMES = {
     "core.limits": ["Limits"],
     "core.run": ["Call", "Run", "RunError", "Turn"],
     "runtime.hooks": ["Deny", "Hooks"],
-    "tools.context": ["Context", "ToolError"],
+    "runtime.workflows": ["Workflow", "workflow"],
+    "tools.context": ["Context", "OutcomeUnknown", "ToolError"],
     "tools.results": ["Document", "Image"],
     "tools.tool": ["Tool", "tool"],
 }
@@ -37,7 +38,10 @@ if TYPE_CHECKING:
     from goppi.core.run import Turn as Turn
     from goppi.runtime.hooks import Deny as Deny
     from goppi.runtime.hooks import Hooks as Hooks
+    from goppi.runtime.workflows import Workflow as Workflow
+    from goppi.runtime.workflows import workflow as workflow
     from goppi.tools.context import Context as Context
+    from goppi.tools.context import OutcomeUnknown as OutcomeUnknown
     from goppi.tools.context import ToolError as ToolError
     from goppi.tools.results import Document as Document
     from goppi.tools.results import Image as Image

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, Self, TypeAlias, TypedDict, Unpack
 
 from typing_extensions import TypeVar
@@ -10,29 +12,41 @@ from typing_extensions import TypeVar
 from goppi.claude.failures import Retries
 from goppi.claude.models import DEFAULT_MODEL, Effort, lookup
 from goppi.claude.prices import Rates
-from goppi.claude.request import Template
-from goppi.claude.setup import DEFAULT_MAX_TOKENS, Cache, build_setup
-from goppi.claude.transport import connect
-from goppi.core import notes
+from goppi.claude.setup import DEFAULT_MAX_TOKENS, Cache
+from goppi.claude.transport import Transport, connect, is_cloud
+from goppi.core.entries import Spawned
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.limits import Limits
-from goppi.core.run import Run, RunError
-from goppi.core.values import Json, encode, text_block, well_formed
-from goppi.runtime import blocking, control
+from goppi.core.run import Call, Run, RunError, check_id
+from goppi.core.values import Json, well_formed
+from goppi.runtime import blocking, control, fanout
+from goppi.runtime.builtins import BuiltIn
+from goppi.runtime.children import Subagent
+from goppi.runtime.definition import Definition, define
+from goppi.runtime.groups import Group, open_group
 from goppi.runtime.hooks import HookChain
-from goppi.runtime.opening import Engine
-from goppi.runtime.scope import OnEvent, check_listener
+from goppi.runtime.opening import Engine, Occasion, Task, new_id
+from goppi.runtime.scope import OnEvent, Scope, check_listener
 from goppi.runtime.threads import in_thread
+from goppi.runtime.workflows import current_workflow
 from goppi.runtime.writer import Writer, writer_for
-from goppi.store.locations import open_store
+from goppi.store import trees
+from goppi.store.base import Store
+from goppi.store.locations import MEMORY, open_store
 from goppi.tools.output import OutputType
 from goppi.tools.results import Document, Image, prompt_blocks
-from goppi.tools.toolbox import Toolbox
+from goppi.tools.tool import Tool
+from goppi.tools.toolbox import connecting, gather
 
 log = logging.getLogger("goppi")
 Output = TypeVar("Output", default=str)
 Prompt: TypeAlias = str | Sequence[str | Json | Image | Document]
+_DEFINING_OPTIONS = (
+    *("model", "system", "tools", "pin", "max_tokens", "effort", "thinking"),
+    *("cache", "request", "betas", "compact_at"),
+)
+_RETRIES = Retries()
 
 
 class RunOptions(TypedDict, total=False):
@@ -41,6 +55,16 @@ class RunOptions(TypedDict, total=False):
     after: str | Run[Any] | None  # Continue the conversation of this run.
     run_id: str | None  # A run with this id that exists is resumed or returned, never started again.
     owner: str | None  # Whom the run is for. Stored, and given to the `deps` factory.
+
+
+class MapOptions(TypedDict, total=False):
+    limits: Limits | None  # `usd` and `seconds` cap the whole map. Without it, each run has only its own limits.
+    concurrency: int
+    run_id: str | None
+    deps: Any
+    context: str | None
+    after: str | Run[Any] | None
+    owner: str | None
 
 
 class Agent(Generic[Output]):
@@ -72,6 +96,8 @@ class Agent(Generic[Output]):
         cache: Cache = True,
         retries: Retries | None = None,
         rates: Rates | None = None,
+        pin: Sequence[str] = (),
+        compact_at: int | None = None,
     ) -> None:
         self._options = {key: value for key, value in locals().items() if key != "self"}
         for option, kind in (("name", str), ("model", str), ("limits", Limits), ("retries", Retries), ("rates", Rates)):
@@ -82,48 +108,24 @@ class Agent(Generic[Output]):
         if client is not None and (base_url or api_key):
             raise SetupError("client= brings its own address and credentials; leave out base_url= and api_key=")
         self.name, self.model, self.limits, self.store = name, model, limits or Limits(), store
-        toolbox = Toolbox(tools)
-        self.tools = toolbox.tools
-        self._options["tools"] = [*toolbox.server_tools, *toolbox.tools.values()]  # An iterator is spent by now.
+        self._options["tools"] = gather(tools)  # An iterator is spent by now.
+        self._toolsets = connecting(self._options["tools"])
         self._output = None if output in (None, str) else OutputType(output)
         self._hooks = HookChain(hooks)
         self._source: str | None = None
         self._writer: Writer | None = None
-        self._engine: Engine | None = None
-
-        accepts = lookup(model)
-        if self.limits.tokens and not accepts.task_budget:
+        self._transport: Transport | None = None
+        self._definition: Definition | None = None
+        self._defining = threading.Lock()
+        if self.limits.tokens and not lookup(model).task_budget:
             log.warning("%s has no task budget, so Limits(tokens=) is not sent", model)
-        blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
-        blocks = [block for block in blocks if block["text"].strip()]
-        if self.tools:
-            blocks.append(text_block(notes.LITERAL_ARGUMENTS))
-        room, form = accepts.strict, self._output.strict if self._output else None
-        if form and (form.optional > room.optional or form.unions > room.unions):
-            form = None
-        if self._output and not form:
-            blocks.append(text_block(notes.OUTPUT_SCHEMA.format(schema=encode(self._output.schema).decode())))
-        definitions = toolbox.definitions(
-            tools=room.tools,
-            optional=room.optional - (form.optional if form else 0),
-            unions=room.unions - (form.unions if form else 0),
-        )
-        self._template = Template(
-            build_setup(
-                model=model,
-                max_tokens=max_tokens,
-                system=blocks,
-                tools=definitions,
-                schemas={name: tool.schema_digest for name, tool in self.tools.items()},
-                output_format={"type": "json_schema", "schema": form.schema} if form else None,
-                typed=self._output is not None,
-                effort=effort,
-                thinking=thinking,
-                cache=cache,
-                request=request or {},
-                betas=betas,
-            )
-        )
+        if not self._toolsets:
+            self._define()
+
+    @property
+    def tools(self) -> dict[str, Tool[..., Any]]:
+        """By name, without goppi's own. A toolset that has to connect does so now."""
+        return {name: tool for name, tool in self._define().tools.items() if not isinstance(tool, BuiltIn)}
 
     def replace(self, **options: Any) -> Self:
         """An agent like this one, with some options changed. `client=` and `base_url=` displace each other."""
@@ -135,49 +137,75 @@ class Agent(Generic[Output]):
         return agent
 
     def __repr__(self) -> str:
-        return f"Agent(name={self.name!r}, model={self.model!r}, tools={list(self.tools)})"
+        return (
+            f"Agent(name={self.name!r}, model={self.model!r}, tools={list(self.tools) if self._definition else '...'})"
+        )
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self.store != ":memory:":
-            self._engine = self._writer = None  # The store closes once nothing else uses it.
+        for toolset in self._toolsets:
+            await in_thread(toolset.close)
+        if self.store != MEMORY:
+            self._writer = None  # The store closes once nothing else uses it.
 
     # Running. These raise `RunError` for a run that stopped or failed, and return one that is done or waiting.
 
     async def arun(
         self, prompt: Prompt, *, on_event: OnEvent | None = None, **options: Unpack[RunOptions]
     ) -> Run[Output]:
-        if unknown := options.keys() - RunOptions.__optional_keys__:
-            raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
-        after, context = options.get("after"), options.get("context")
-        if not isinstance(context, str | None):
-            raise SetupError(f"context= takes text, not {type(context).__name__}; objects for tools go in deps=")
-        blocks = prompt_blocks(prompt)
-        run = await (await self._ready(on_event)).start(
-            blocks,
-            run_id=options.get("run_id"),
-            after=after.id if isinstance(after, Run) else after,
-            context=well_formed(context) if context and context.strip() else None,
-            deps=options.get("deps"),
-            owner=options.get("owner"),
-            on_event=on_event,
+        check_listener(on_event)
+        task, occasion = _task(prompt, options), Occasion(options.get("deps"), on_event)
+        engine, group = await self._engine()
+        return _unless_unfinished(
+            await (engine.start_in(group, task, occasion) if group else engine.start(task, occasion))
         )
-        return _unless_unfinished(run)
 
     async def aresume(
         self, run_id: str, *, limits: Limits | None = None, deps: Any = None, on_event: OnEvent | None = None
     ) -> Run[Output]:
-        engine = await self._ready(on_event)
-        return _unless_unfinished(await engine.resume(run_id, limits=limits, deps=deps, on_event=on_event))
+        check_listener(on_event)
+        engine, group = await self._engine()
+        occasion = Occasion(deps, on_event, limits.given if limits else {}, group.node if group else None)
+        return _unless_unfinished(await engine.resume(run_id, occasion))
 
     async def afork(
         self, run_id: str, turn: int, prompt: Prompt | None = None, *, deps: Any = None, on_event: OnEvent | None = None
     ) -> Run[Output]:
+        check_listener(on_event)
         blocks = [] if prompt is None else prompt_blocks(prompt)
-        engine = await self._ready(on_event)
-        return _unless_unfinished(await engine.fork(run_id, turn, blocks, deps=deps, on_event=on_event))
+        engine, group = await self._engine()
+        occasion = Occasion(deps, on_event, parent=group.node if group else None)
+        return _unless_unfinished(await engine.fork(run_id, turn, blocks, occasion))
+
+    async def asubmit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
+        task, (engine, group) = _task(prompt, options), await self._engine()
+        if group:
+            raise SetupError("submit() leaves a run for later, which a workflow cannot cap; use run()")
+        return await engine.start(task, Occasion(options.get("deps"), only_store=True))
+
+    async def amap(
+        self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], **options: Unpack[MapOptions]
+    ) -> list[Run[Output]]:
+        rest: Any = dict(options)
+        map_id, limits = rest.pop("run_id", None), rest.pop("limits", None) or Limits(usd=None)
+        if isinstance(prompts, str | bytes | dict) or not isinstance(prompts, Iterable | AsyncIterable):
+            raise SetupError(f"map() takes many prompts, not one {type(prompts).__name__}")
+        if type(concurrency := rest.pop("concurrency", fanout.CONCURRENCY)) is not int or concurrency < 1:
+            raise SetupError(f"concurrency={concurrency!r}: give a whole number above zero")
+        shared, occasion = _task("-", rest | {"run_id": map_id}), Occasion(rest.get("deps"))
+        engine, outer = await self._engine()
+        map_id = map_id or (f"{outer.run_id}.{outer.key('map', self.name)}" if outer else new_id("map"))
+        parent = outer.node if outer else None
+        async with open_group(engine.writer, map_id, "map", self.name, limits, parent, shared.owner) as group:
+
+            async def run_one(prompt: Prompt) -> Run[Output]:
+                return await engine.start_in(
+                    group, replace(shared, prompt=prompt_blocks(prompt), run_id=None), occasion
+                )
+
+            return await fanout.fan_out(group, prompts, run_one, concurrency)
 
     def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         return blocking.aiterate(lambda on_event: self.arun(prompt, on_event=on_event, **options))
@@ -202,17 +230,50 @@ class Agent(Generic[Output]):
         """The run's events; the last is `End`. Leaving early interrupts the run, which can be resumed."""
         return blocking.iterate(lambda on_event: self.arun(prompt, on_event=on_event, **options))
 
+    def submit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
+        """Store a run without starting it. `resume`, in any process, runs it."""
+        return blocking.wait_for(self.asubmit(prompt, **options))
+
+    def map(self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]) -> list[Run[Output]]:
+        """One run for each prompt, in their order, whatever became of it. With the same `run_id` it goes on."""
+        if options.get("run_id") is None and not current_workflow():
+            options["run_id"] = new_id("map")
+        try:
+            return blocking.feed(prompts, lambda source: self.amap(source, **options))
+        except KeyboardInterrupt as interrupt:
+            if map_id := options.get("run_id"):
+                interrupt.add_note(f"The map is saved. Continue by calling it again with run_id={map_id!r}.")
+            raise
+
+    def as_tool(
+        self, name: str | None = None, description: str | None = None, *, approval: bool | Callable[..., Any] = False
+    ) -> Tool[..., Any]:
+        """This agent as another's tool. Each call is a child run, of which the parent sees only the answer."""
+
+        async def advance(parent: Scope, spawned: Spawned) -> Run[Any]:
+            engine, _ = await self._engine(parent)
+            return await engine.start_below(parent, spawned)
+
+        description = description or f"Hand a task to the agent {self.name}, and get its report."
+        effect = "read" if self._definition and self._definition.only_reads else "write"
+        return Subagent(
+            self, advance, name=name or self.name, description=description, effect=effect, approval=approval
+        )
+
     # Looking and deciding. These need no API key.
 
     async def aget(self, run_id: str) -> Run[Output]:
         parse = self._output.parse if self._output else None
-        return await in_thread(lambda: self._open().store.load(run_id).snapshot(parse))
+        return await in_thread(trees.load_run, await self._store(), run_id, parse)
+
+    async def aresult(self, call: Call) -> str:
+        return (await in_thread((await self._store()).blob, call.stored)).decode() if call.stored else call.text
 
     async def aapprove(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        await in_thread(lambda: control.decide(self._open().store, run_id, call_id, "approved", by=by, reason=reason))
+        await in_thread(control.decide, await self._store(), run_id, call_id, "approved", by=by, reason=reason)
 
     async def adeny(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        await in_thread(lambda: control.decide(self._open().store, run_id, call_id, "denied", by=by, reason=reason))
+        await in_thread(control.decide, await self._store(), run_id, call_id, "denied", by=by, reason=reason)
 
     async def asettle(
         self,
@@ -224,17 +285,21 @@ class Agent(Generic[Output]):
         reason: str | None = None,
         by: str | None = None,
     ) -> None:
-        store = (await in_thread(self._open)).store
+        store = await self._store()
         await in_thread(
             control.decide, store, run_id, call_id, "settled", by=by, reason=reason, result=result, is_error=is_error
         )
 
     async def acancel(self, run_id: str, *, by: str | None = None) -> None:
-        await control.cancel(await in_thread(self._open), run_id, by)
+        await control.cancel((await self._place())[0], run_id, by)
 
     def get(self, run_id: str) -> Run[Output]:
         """The run as it is now, whatever its status."""
         return blocking.wait_for(self.aget(run_id))
+
+    def result(self, call: Call) -> str:
+        """The whole text of a call's result, of which the model may have seen only an excerpt."""
+        return blocking.wait_for(self.aresult(call))
 
     def approve(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
         """Allow a pending call, once and with these very arguments. It runs on `resume`."""
@@ -261,6 +326,14 @@ class Agent(Generic[Output]):
         """Stop a run, in whichever process it is. A run that has ended is left as it is."""
         blocking.wait_for(self.acancel(run_id, by=by))
 
+    def _define(self) -> Definition:
+        with self._defining:
+            if self._definition is None:
+                options = self._options | {"request": self._options["request"] or {}}
+                given: Json = {name: options[name] for name in _DEFINING_OPTIONS}
+                self._definition = define(**given, output=self._output, on_cloud=is_cloud(options["client"]))
+            return self._definition
+
     def _open(self) -> Writer:
         if self._writer is None or self._writer.pid != os.getpid():
             writer = writer_for(open_store(self.store))
@@ -268,27 +341,48 @@ class Agent(Generic[Output]):
                 self._writer = writer
         return self._writer
 
-    async def _ready(self, on_event: OnEvent | None) -> Engine:
+    async def _place(self) -> tuple[Writer, Group | None]:
+        """Where runs go: into the workflow that is open, or else into the agent's own store."""
+        if not (flow := current_workflow()):
+            is_open = self._writer and self._writer.pid == os.getpid()
+            return self._open() if is_open else await in_thread(self._open), None
+        group = await flow.group(self._open)
+        if self.store not in (None, MEMORY) and await in_thread(self._open) is not group.writer:
+            raise SetupError(f"{self.name} has another store than its workflow; give the workflow that store=.")
+        return group.writer, group
+
+    async def _store(self) -> Store:
+        return (await self._place())[0].store
+
+    async def _engine(self, parent: Scope | None = None) -> tuple[Engine, Group | None]:
         """Credentials and the store are looked for on first use, so that defining an agent needs neither."""
-        check_listener(on_event)
-        if self._engine is None or self._engine.writer.pid != os.getpid():
-            options = self._options
-            transport = connect(options["client"], options["base_url"], options["api_key"])
-            self._engine = Engine(
-                name=self.name,
-                template=self._template,
-                tools=self.tools,
-                output=self._output,
-                limits=self.limits,
-                hooks=self._hooks,
-                retries=options["retries"] or Retries(),
-                rates=options["rates"],
-                make_deps=options["deps"],
-                source=self._source,
-                writer=await in_thread(self._open),
-                transport=transport,
-            )
-        return self._engine
+        options, route = self._options, [self._options[name] for name in ("client", "base_url", "api_key")]
+        if parent and not any(route):
+            transport = parent.transport
+        else:
+            transport = self._transport = self._transport or connect(*route)
+        definition = self._definition or await in_thread(self._define)
+        writer, group = (parent.journal.writer, None) if parent else await self._place()
+        retries = options["retries"] or (parent.retries if parent else _RETRIES)
+        return Engine(
+            self.name, definition, self.limits, self._hooks, retries, options["rates"],
+            options["deps"], self._source, writer, transport,
+        ), group  # fmt: skip
+
+
+def _task(prompt: Prompt, options: RunOptions) -> Task:
+    if unknown := options.keys() - RunOptions.__optional_keys__:
+        raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
+    after, context, run_id = options.get("after"), options.get("context"), options.get("run_id")
+    if not isinstance(context, str | None):
+        raise SetupError(f"context= takes text, not {type(context).__name__}; objects for tools go in deps=")
+    if not isinstance(owner := options.get("owner"), str | None):
+        raise SetupError(f"owner= takes text, not {type(owner).__name__}")
+    if run_id is not None:
+        check_id(run_id)
+    context = well_formed(context) if context and context.strip() else None
+    after = after.id if isinstance(after, Run) else after
+    return Task(prompt_blocks(prompt), run_id, after, context, well_formed(owner))
 
 
 def _unless_unfinished(run: Run[Output]) -> Run[Output]:

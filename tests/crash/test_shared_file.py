@@ -69,7 +69,7 @@ def test_eight_processes_share_a_file_with_no_lock_error_or_lost_entry(tmp_path,
     for run_id in ids:
         stored = store.load(run_id)
         assert list(map(type, stored.entries)) == [Started, Asked, Replied, Intended, Answered, Asked, Replied, Ended]
-        assert stored.snapshot().text == f"did {run_id}"
+        assert stored.state().snapshot().text == f"did {run_id}"
     with closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 

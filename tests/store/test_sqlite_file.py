@@ -16,6 +16,7 @@ from goppi import NotFound, SetupError, StoreError
 from goppi.store import connection, schema
 from goppi.store.locations import open_store
 from goppi.store.sqlite import SqliteStore
+from goppi.store.trees import load_run
 from goppi.testing import call
 
 
@@ -126,7 +127,7 @@ def test_a_path_is_taken_as_it_is_written(tmp_path, scripted, desk, name):
             held.append(stranger.load("run").held)
 
     asyncio.run(agent.arun("Hi", run_id="run", on_event=look))
-    assert held == [True] and stranger.load("run").snapshot().text == "Hello"
+    assert held == [True] and load_run(stranger, "run").text == "Hello"
     path = tmp_path / name
     assert sorted(os.listdir(path.parent)) == [path.name + end for end in ("", "-holders", "-shm", "-wal")]
 
@@ -179,7 +180,7 @@ def test_migrations_run_once_and_in_order_however_many_open_the_file(older, monk
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
-    assert [store.load("run").snapshot().text for store in stores] == ["Hello"] * 6
+    assert [load_run(store, "run").text for store in stores] == ["Hello"] * 6
     assert query(older, "SELECT n, user_version FROM runs, pragma_user_version") == [(2, len(schema.MIGRATIONS))]
 
 
@@ -188,7 +189,7 @@ def test_a_migration_that_fails_leaves_the_older_format_whole(older, monkeypatch
         patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, ["DELETE FROM entries"], ["DROP TABLE missing"]])
         with pytest.raises(StoreError, match="no such table"):
             open_store(older)
-    assert open_store(older).load("run").snapshot().text == "Hello"
+    assert load_run(open_store(older), "run").text == "Hello"
 
 
 @pytest.fixture
@@ -216,7 +217,7 @@ def test_prune_erases_a_run_from_every_byte_of_the_files(with_secrets):
     store, secret_runs = with_secrets
     store.prune(run_ids=secret_runs)
     assert not holding_secrets()
-    assert [store.load(run.id).snapshot().partial_text for run in store.runs()] == ["public" * 900] * 6
+    assert [load_run(store, run.id).partial_text for run in store.runs()] == ["public" * 900] * 6
 
 
 def test_prune_says_when_a_reader_keeps_it_from_erasing_and_the_next_one_erases(with_secrets, monkeypatch):

@@ -11,6 +11,7 @@ from helpdesk import results
 from goppi.core.entries import Entry
 from goppi.store import schema
 from goppi.store.locations import open_store
+from goppi.store.trees import load_run
 from goppi.testing import ScriptedModel
 
 
@@ -44,8 +45,8 @@ def test_a_kept_journal_reads_as_it_was_written(store):
         ("done", "done", None, 1, "Hi"),
         ("waiting", "waiting", None, 3, "환불해 주세요"),
     ]
-    assert store.load("done").snapshot().text == "Hello."
-    cancelled = store.load("cancelled").snapshot()
+    assert load_run(store, "done").text == "Hello."
+    cancelled = load_run(store, "cancelled")
     assert (cancelled.base.run_id, cancelled.detail) == ("done", "it was cancelled by operator.")
     state = store.load("waiting").state()
     run = state.snapshot()

@@ -25,6 +25,7 @@ _TYPES_BY_STATUS = {  # For the clouds and gateways, whose errors name none.
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_TOO_LONG = re.compile("(prompt|input) is too long", re.IGNORECASE)
 _IN_CREDENTIALS = string.ascii_letters + string.digits + "-_.~+/="
 _LONGEST_DELAY = 15
 _LONGEST_RETRY_AFTER = 600  # Past this a run fails, and can be resumed, rather than seem to hang.
@@ -71,6 +72,10 @@ class Failure(Exception):
         self.kind, self.message, self.status = kind, message, status
         self.retryable, self.retry_after = retryable, retry_after
         self.billable = sent and status in (None, 200)
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.kind in ("request_too_large", "exceed_context_size_error") or bool(_TOO_LONG.search(self.message))
 
     def explain(self, model: str) -> str:
         """One line, with what to do where that is known."""

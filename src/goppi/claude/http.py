@@ -90,7 +90,7 @@ class HttpTransport(Transport):
             raise SetupError("The base URL must look like https://host[:port][/path], with no user name in it.")
         self._url = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/v1/messages", keep_query=True)
         self._proxy = _proxy_for(self._url)
-        self.secrets = (api_key,)
+        self.secrets, self.account = (api_key,), (self._url, hash(api_key))
         self._headers = {
             "authorization": f"Bearer {api_key}",
             "anthropic-version": API_VERSION,

@@ -34,16 +34,17 @@ class Model:
     binds_thinking: bool = False
     system_role: bool = True
     task_budget: bool = True
+    compacts: bool = False  # On the server.
     strict: StrictLimits = StrictLimits()
     min_cached: int = 512  # Tokens; a shorter prefix is silently not cached.
 
 
-_KNOWN = Model(known=True)
+_KNOWN = Model(known=True, compacts=True)
 _ALWAYS_THINKS = replace(_KNOWN, thinking_off=None)
 _BINDS = replace(_ALWAYS_THINKS, forced_choice=False, binds_thinking=True)
 _V5_6 = replace(_BINDS, strict=StrictLimits(256, float("inf"), float("inf")))
 _V4_6 = replace(_KNOWN, efforts=("low", "medium", "high", "max"), system_role=False, task_budget=False, min_cached=4096)
-_V4_5 = replace(_V4_6, window=200_000, max_output=64_000, thinking="budget")
+_V4_5 = replace(_V4_6, window=200_000, max_output=64_000, thinking="budget", compacts=False)
 
 MODELS = {
     "claude-opus-5-6": _V5_6,

@@ -35,6 +35,10 @@ class Rates:
             if not (isinstance(rate, int | float) and 0 <= rate < float("inf")):
                 raise SetupError(f"Rates({field.name}={rate!r}): give US dollars, zero or more")
 
+    @property
+    def read_rate(self) -> float:
+        return self.input / 10 if self.cache_read is None else self.cache_read
+
     def write_rate(self, *, one_hour: bool) -> float:
         rate = self.cache_write_1h if one_hour else self.cache_write
         return self.input * (2 if one_hour else 1.25) if rate is None else rate
@@ -43,7 +47,7 @@ class Rates:
         tokens = (
             usage.input * self.input
             + usage.output * self.output
-            + usage.cache_read * (self.input / 10 if self.cache_read is None else self.cache_read)
+            + usage.cache_read * self.read_rate
             + (usage.cache_write - usage.cache_write_1h) * self.write_rate(one_hour=False)
             + usage.cache_write_1h * self.write_rate(one_hour=True)
         )

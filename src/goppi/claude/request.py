@@ -1,26 +1,33 @@
 """A request's bytes and its worst case. All that depends only on the setup is worked out once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from goppi.claude.models import lookup
 from goppi.claude.prices import Pricer, geo_factor
-from goppi.core import sizes
+from goppi.core import compaction, sizes
 from goppi.core.entries import Asked, Setup
+from goppi.core.history import History
 from goppi.core.state import State
-from goppi.core.values import Json, digest, encode
+from goppi.core.values import Json, digest, encode, text_block
 
 TASK_BUDGET_BETA = "task-budgets-2026-03-13"
+COMPACTION_BETA = "compact-2026-09-04"
+ONE_HOUR = {"type": "ephemeral", "ttl": "1h"}
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
 _LEAST_ROOM = 256  # A reply with fewer tokens than this is not worth its input.
+_LEAST_BUDGET_LEFT = 1_000
+_LONG_CONTEXT = 200  # Tokens; a shorter `context` is not worth a cache marker.
 
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """A request costs at most `fixed + per_token * max_tokens`, and needs `max_tokens >= least`."""
+    """A request of up to `tokens` costs at most `fixed + per_token * max_tokens`, and needs `max_tokens >= least`."""
 
     fixed: float
     per_token: float
     least: int
+    tokens: int = 0
 
     def total(self, max_tokens: int) -> float:
         return self.fixed + self.per_token * max_tokens
@@ -39,53 +46,128 @@ class Template:
         self.encoded = encode(setup)
         self.digest = digest(setup)
         self.model = lookup(setup.model)
-        stable = {"model": setup.model, "stream": True, "tools": setup.tools, "system": setup.system}
-        self._opening = encode({name: value for name, value in stable.items() if value})[:-1] + b',"messages":['
-        built_in = [tool for tool in setup.tools if tool.get("type", "custom") != "custom"]
-        self._server_uses = [
-            (tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES)
-            for tool in built_in
-            if tool["type"].startswith(_SERVER_TOOLS)
-        ]
-        self.has_server_tools = bool(self._server_uses)
-        self.tokens = len(self._opening) + len(encode(setup.fields)) + len(built_in) * sizes.BUILT_IN_TOOL
-        self._one_hour = b'"ttl":"1h"' in self.encoded
-        self._least = max(_LEAST_ROOM, (setup.fields.get("thinking") or {}).get("budget_tokens", 0) + 1)
+        self._opening = _opening(setup.model, setup.tools, setup.system)
+        fields, built_in = setup.fields, [tool for tool in setup.tools if tool.get("type", "custom") != "custom"]
+        served = [tool for tool in built_in if tool["type"].startswith(_SERVER_TOOLS)]
+        if not served and ("mcp_servers" in fields or any("allowed_callers" in tool for tool in setup.tools)):
+            built_in += (served := [{"type": "implied"}])
+        self._server_uses = [(tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES) for tool in served]
+        self.has_server_tools = bool(served)
+        self.deferred = [tool for tool in setup.tools if tool.get("defer_loading")]
+        deferred_sizes = [len(encode(tool)) for tool in self.deferred]
+        self._largest_deferred = max(deferred_sizes, default=0)
+        self.stable_bytes = len(self._opening) - sum(deferred_sizes)
+        self.tokens = self.stable_bytes + len(encode(fields)) + len(built_in) * sizes.BUILT_IN_TOOL
+        self._writes_for_an_hour = b'"ttl":"1h"' in self.encoded
+        budget = (fields.get("thinking") or {}).get("budget_tokens", 0)
+        self._least = max(_LEAST_ROOM, budget + 1)
+        self._forces_a_tool = fields.get("tool_choice", {}).get("type") in ("any", "tool")
+        has_format = "format" in fields.get("output_config", {})
+        # A renewal may carry none of these, and without them it would cache another prefix.
+        self.can_renew = bool(setup.markers) and not (budget or self._forces_a_tool or has_format)
+        self.server_can_compact = self.model.compacts and "context_management" not in fields
 
-    def body(self, state: State, asked: Asked) -> list[bytes]:
+    @cached_property
+    def _opening_for_an_hour(self) -> bytes:
+        def lengthened(blocks: list[Json]) -> list[Json]:
+            return [block | {"cache_control": ONE_HOUR} if "cache_control" in block else block for block in blocks]
+
+        return _opening(self.setup.model, lengthened(self.setup.tools), lengthened(self.setup.system))
+
+    def room(self, pricer: Pricer) -> compaction.Room:
+        setup, model = self.setup, self.model
+        tiers = [start for start, _ in pricer.tariff().tiers]
+        triggers = compaction.triggers(model.window, setup.max_tokens, tiers, setup.compact_at)
+        return compaction.Room(setup.max_tokens, model.max_output, self.tokens, self._largest_deferred, triggers)
+
+    def body(self, state: State, asked: Asked, *, diagnose: bool = False) -> list[bytes]:
         """The request for a state whose last entry is `asked`."""
-        setup = self.setup
-        fields: Json = {"max_tokens": asked.max_tokens, **setup.fields}
-        if budget := self._task_budget(state):
-            fields["output_config"] = {"task_budget": budget, **fields.get("output_config", {})}
-        if asked.summary:
-            fields["tool_choice"] = {"type": "none"}
-        if state.token:
+        fields, history = self._fields(state, asked.max_tokens) | {"stream": True}, state.conversation.history
+        if asked.compacts:
+            history = self._to_summarise(state, asked, fields)
+        elif state.token:
             fields["resumption"] = {"type": "enabled", "token": state.token}
-        if state.container:
-            fields.setdefault("container", state.container)
-        return [self._opening, *state.history.parts(setup.marker, setup.markers), b"]," + encode(fields)[1:]]
+        if asked.summary and self.setup.tools:
+            fields["tool_choice"] = {"type": "none"}
+        if diagnose and self.setup.markers and not asked.compacts:
+            fields.setdefault("diagnostics", {"previous_message_id": state.message_id})
+        marker = ONE_HOUR if asked.one_hour else self.setup.marker
+        if history.count == 1 and not asked.compacts and self.shared_context(state):
+            # Runs with the same context and other prompts can then read it.
+            (message,) = history.messages()
+            message["content"][0]["cache_control"] = marker
+            history = History([message])
+        return self._assemble(history.parts(marker, self.setup.markers), fields, asked.one_hour)
+
+    def renewal(self, state: State) -> list[bytes]:
+        """The last request again, with no room for a reply."""
+        one_hour = state.cache.one_hour
+        marker = ONE_HOUR if one_hour else self.setup.marker
+        messages = state.conversation.history.parts(marker, self.setup.markers, as_last_sent=True)
+        return self._assemble(messages, self._fields(state, 0), one_hour)
+
+    def shared_context(self, state: State) -> str | None:
+        context = state.started.context
+        return context if context and self.setup.markers > 1 and sizes.estimate(context) > _LONG_CONTEXT else None
 
     def betas(self, state: State) -> str:
         needed = [TASK_BUDGET_BETA] if self._task_budget(state) else []
+        if state.conversation.has_server_summary or (state.asked and state.asked.by_server):
+            needed.append(COMPACTION_BETA)
         return ",".join(dict.fromkeys(self.setup.betas + needed))
 
-    def _task_budget(self, state: State) -> Json | None:
-        tokens = state.limits.tokens
-        return {"type": "tokens", "total": tokens} if tokens and self.model.task_budget else None
+    def _assemble(self, messages: list[bytes], fields: Json, one_hour: bool) -> list[bytes]:
+        return [self._opening_for_an_hour if one_hour else self._opening, *messages, b"]," + encode(fields)[1:]]
 
-    def quote(self, state: State, note: str | None, pricer: Pricer, *, summary: bool) -> Quote:
+    def _fields(self, state: State, max_tokens: int) -> Json:
+        fields: Json = {"max_tokens": max_tokens, **self.setup.fields}
+        if budget := self._task_budget(state):
+            fields["output_config"] = {"task_budget": budget, **fields.get("output_config", {})}
+        if state.container:
+            fields.setdefault("container", state.container)
+        return fields
+
+    def _to_summarise(self, state: State, asked: Asked, fields: Json) -> History:
+        """The messages as they were sent, and so as they are cached, without the fields that would shape a reply."""
+        assert asked.note
+        messages = state.conversation.history.messages()[: asked.compacts]
+        config = {name: value for name, value in fields.pop("output_config", {}).items() if name != "format"}
+        fields |= {"output_config": config} if config else {}
+        fields.pop("stop_sequences", None)
+        if self._forces_a_tool:
+            del fields["tool_choice"]
+        if asked.by_server:
+            fields["compaction"] = {"type": "summarize", "instructions": asked.note}
+            return History(messages)
+        return History([*messages, {"role": "user", "content": [text_block(asked.note)]}])
+
+    def _task_budget(self, state: State) -> Json | None:
+        tokens, conversation = state.limits.tokens, state.conversation
+        if not (tokens and self.model.task_budget):
+            return None
+        asks_the_server = conversation.has_server_summary or (state.asked and state.asked.by_server)
+        dropped = 0 if asks_the_server else conversation.task_tokens_dropped
+        left = {"remaining": max(_LEAST_BUDGET_LEFT, tokens - dropped)} if dropped else {}
+        return {"type": "tokens", "total": tokens, **left}
+
+    def quote(self, state: State, note: str | None, pricer: Pricer, *, summary: bool, one_hour: bool) -> Quote:
         """The worst case of the next request: every input token is a cache write."""
         fields = self.setup.fields
-        prompt = min(state.context_bound(note, self.tokens) + sizes.REQUEST_OVERHEAD, self.model.window)
+        prompt = state.conversation.bound(self.tokens, self._largest_deferred) + sizes.REQUEST_OVERHEAD
+        prompt = min(prompt + (sizes.result_bound(note) if note else 0), self.model.window)
         tariff = pricer.tariff(fast=fields.get("speed") == "fast")
         server_uses = [] if summary and not state.server_calls else self._server_uses
         rates = tariff.rates(self.model.window if server_uses else prompt)
-        fixed = prompt * max(rates.input, rates.write_rate(one_hour=self._one_hour)) / 1e6
+        fixed = prompt * max(rates.input, rates.write_rate(one_hour=one_hour or self._writes_for_an_hour)) / 1e6
         for tool, uses in server_uses:
             # An advisor reads the conversation at its own model's rates.
             theirs = pricer.tariff(tool["model"]).rates(prompt) if "model" in tool else rates
             fixed += uses * (prompt + sizes.SERVER_TOOL_USE) * max(rates.input, theirs.input) / 1e6
             fixed += uses * rates.web_search * tool["type"].startswith("web_search")
         geo = geo_factor(fields)
-        return Quote(fixed * geo, rates.output * geo / 1e6, self._least)
+        return Quote(fixed * geo, rates.output * geo / 1e6, self._least, prompt)
+
+
+def _opening(model: str, tools: list[Json], system: list[Json]) -> bytes:
+    stable = {"model": model, "tools": tools, "system": system}
+    return encode({name: value for name, value in stable.items() if value})[:-1] + b',"messages":['

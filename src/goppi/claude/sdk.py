@@ -6,7 +6,7 @@ from typing import Any
 
 from goppi.claude.failures import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport
+from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud
 from goppi.core.errors import SetupError
 from goppi.core.values import decode, encode
 
@@ -26,6 +26,7 @@ class SdkTransport(Transport):
         if not isinstance(client, AsyncAPIClient):
             raise SetupError(f"client= takes an async client such as AsyncAnthropic(), not {type(client).__name__}")
         self._client: Any = client
+        self.first_party, self.account = not is_cloud(client), id(client)
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
         self._given = tuple(value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))

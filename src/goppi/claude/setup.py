@@ -1,6 +1,7 @@
 """From an agent's options to the setup of its runs, with only what the model accepts."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
@@ -15,6 +16,8 @@ DEFAULT_MAX_TOKENS = 32_000
 MAX_MARKERS = 4
 _MIN_THINKING_BUDGET = 1024
 _OWN_FIELDS = ("model", "max_tokens", "system", "tools", "messages", "stream", "betas")
+_BETA = re.compile(r"[\w.,-]+", re.ASCII)
+_LARGE_TOOLS = 2_000  # Bytes; smaller ones cannot be cached by themselves.
 _SAMPLING = ("temperature", "top_p", "top_k")
 
 
@@ -32,14 +35,17 @@ def build_setup(
     cache: Cache,
     request: Json,
     betas: Sequence[str],
+    compact_at: int | None,
 ) -> Setup:
     accepts = lookup(model)
     if type(max_tokens) is not int or max_tokens < 1:
         raise SetupError(f"max_tokens={max_tokens!r}: give a whole number above zero")
     if cache not in (True, False, "1h"):
         raise SetupError(f"cache={cache!r}: give True, False or '1h'")
-    if isinstance(betas, str):
-        raise SetupError(f"betas={betas!r}: give a list of names")
+    if isinstance(betas, str) or not all(isinstance(beta, str) and _BETA.fullmatch(beta) for beta in betas):
+        raise SetupError(f"betas={betas!r:.200}: give a list of names")
+    if compact_at is not None and (type(compact_at) is not int or compact_at < 1_000):
+        raise SetupError(f"compact_at={compact_at!r}: give a prompt size of at least 1,000 tokens")
     max_tokens = min(max_tokens, accepts.max_output) if accepts.known else max_tokens
     fields = _checked(request, model, accepts)
     effort = _effort(effort, model, accepts)
@@ -56,10 +62,14 @@ def build_setup(
     if cache and not placed and system:
         system[-1]["cache_control"] = fields.get("cache_control") or marker
         placed = [system[-1]["cache_control"]]
+        loaded = [tool for tool in tools if not tool.get("defer_loading")]
+        if len(encode(loaded)) > _LARGE_TOOLS:  # They then outlive a change of the system prompt.
+            loaded[-1]["cache_control"] = placed[0]
+            placed *= 2
     if placed and placed[-1].get("ttl") != "1h":
         marker = {"type": "ephemeral"}
     markers = min(2, MAX_MARKERS - len(placed)) if cache and "cache_control" not in fields else 0
-    return Setup(model, max_tokens, system, tools, fields, list(betas), marker, markers, schemas, typed)
+    return Setup(model, max_tokens, system, tools, fields, list(betas), marker, markers, schemas, typed, compact_at)
 
 
 def _checked(request: Json, model: str, accepts: Model) -> Json:

@@ -2,6 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 from goppi.claude.stream import Reader
@@ -14,6 +16,12 @@ _SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
 
 class Transport(ABC):
     secrets: tuple[str, ...] = ()
+    first_party = True  # The clouds lack some of the Claude API's features.
+
+    @cached_property
+    def account(self) -> Hashable:
+        """Equal for transports that share a prompt cache and rate limits."""
+        return object()
 
     @abstractmethod
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
@@ -30,6 +38,11 @@ class Transport(ABC):
         elif isinstance(value, dict):
             return {key: self.redact(item) for key, item in value.items()}
         return value
+
+
+def is_cloud(client: object) -> bool:
+    """By name, since importing the SDK takes seconds."""
+    return any(kind.__name__.endswith(("Bedrock", "Vertex", "Foundry")) for kind in type(client).__mro__)
 
 
 def connect(client: object, base_url: str | None, api_key: str | None) -> Transport:

@@ -41,10 +41,11 @@ def settle(
 def _decide(location: str | None, run_id: str, call_id: str | None, verdict: Any, **details: Any) -> None:
     from goppi.cli.origins import Hints
     from goppi.runtime import control
+    from goppi.store.trees import load_run
 
     store = existing_store(location)
     stored = store.load(run_id := store.resolve(run_id))
-    run = stored.snapshot()
+    run = load_run(store, run_id)
     if call_id is None:
         if not run.pending:
             raise Conflict(f"Run {run_id} has no call that waits for a decision.")
@@ -63,11 +64,12 @@ def cancel(run_id: RunId, by: By = None, store: StorePath = None) -> None:
     """Stop a run, in whichever process it is."""
     from goppi.runtime import blocking, control
     from goppi.runtime.writer import writer_for
+    from goppi.store.trees import load_run
 
     opened = existing_store(store)
     run_id = opened.resolve(run_id)
     blocking.wait_for(control.cancel(writer_for(opened), run_id, by))
-    run = opened.load(run_id).snapshot()
+    run = load_run(opened, run_id)
     status = "being cancelled" if run.status == "running" else run.status
     say(f"{run_id} is {status}. {run.detail or ''}".rstrip())
 

@@ -54,10 +54,11 @@ def show(
     """Show a run's texts, calls, tokens and cost."""
     from goppi.cli import views
     from goppi.cli.origins import Hints, origin_of
+    from goppi.store.trees import load_run
 
     opened = existing_store(store)
     stored = opened.load(opened.resolve(run_id))
-    run = stored.snapshot()
+    run = load_run(opened, opened.resolve(run_id))
     if json:
         print_json(run.to_dict())
         return
@@ -88,14 +89,17 @@ def audit(
     Each comes with its decision and its outcome.
     """
     from goppi.reports.audit import audit_rows, csv_lines
+    from goppi.store.trees import runs_in
 
     if csv and json:
         raise SetupError("Give --csv or --json, not both.")
     opened, start = existing_store(store), time_ago(since) if since else 0
-    ids = (
-        [opened.resolve(run_id)] if run_id else [run.id for run in opened.runs(agent=agent) if run.updated_at >= start]
-    )
-    rows = (row for each in reversed(ids) for row in audit_rows(opened.load(each).snapshot()))
+    if run_id:
+        found = runs_in(opened, opened.resolve(run_id))
+    else:
+        ids = [run.id for run in opened.runs(agent=agent, children=True) if run.updated_at >= start]
+        found = (next(runs_in(opened, each)) for each in reversed(ids))
+    rows = (row for run in found for row in audit_rows(run))
     if json:
         print_json(list(rows))
     elif csv:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-from goppi.core.entries import Started
 from goppi.core.run import resume_command
 from goppi.store.base import Stored
 
@@ -28,9 +27,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def origin_of(stored: Stored) -> Origin | None:
     """None for a run that was started from Python."""
-    started = stored.entries[0]
-    assert isinstance(started, Started)
-    return msgspec.json.decode(started.source, type=Origin) if started.source else None
+    return msgspec.json.decode(source, type=Origin) if (source := stored.started.source) else None
 
 
 def _program() -> list[str]:

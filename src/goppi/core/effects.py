@@ -55,7 +55,7 @@ def unknown(cause: str) -> Answer:
 def abandoned(call: Call) -> Answer:
     """The answer to a call that is still open when its conversation moves on."""
     return decided(call) or (
-        unknown("the run was interrupted") if call.started_at else Answer("skipped", notes.SKIPPED)
+        unknown("the run was interrupted") if call.started_at or call.child else Answer("skipped", notes.SKIPPED)
     )
 
 

@@ -5,7 +5,7 @@ a later version folds an old journal into the very bytes that were sent. Fields 
 defaults; any other change needs a migration.
 """
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -13,6 +13,8 @@ from msgspec import Struct
 from goppi.core.values import Content, Effect, Json
 
 Status: TypeAlias = Literal["running", "waiting", "done", "stopped", "failed"]
+# A map or a workflow is a run that asks no model and only has children.
+Kind: TypeAlias = Literal["agent", "map", "workflow"]
 Need: TypeAlias = Literal["approval", "settlement"]
 # ok, error: the tool ran. unknown: it began and may have taken effect. The rest did not run.
 Outcome: TypeAlias = Literal["ok", "error", "unknown", "invalid", "held", "denied", "skipped"]
@@ -40,6 +42,9 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             self.web_searches + other.web_searches,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(*(-count for count in msgspec.structs.astuple(other)))
+
     @property
     def prompt(self) -> int:
         return self.input + self.cache_read + self.cache_write
@@ -58,6 +63,7 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     markers: int = 0  # and on how many of the newest user messages.
     schemas: dict[str, str] = {}  # A digest of each local tool's own schema.
     typed: bool = False  # Whether the answer is structured output.
+    compact_at: int | None = None
 
 
 class Base(Struct, frozen=True, omit_defaults=True):
@@ -86,6 +92,9 @@ class Started(_Entry, frozen=True):
     needs_deps: bool = False
     owner: str | None = None
     source: str | None = None  # FILE.py:NAME, when the CLI loaded the agent.
+    kind: Kind = "agent"
+    parent: str | None = None
+    tree_effects: list[str] = []  # Digests of calls that the runs above and beside a subagent have made.
 
 
 class Resumed(_Entry, frozen=True):
@@ -98,7 +107,10 @@ class Asked(_Entry, frozen=True):
     max_tokens: int
     reserved: float
     note: str | None = None
-    summary: bool = False
+    summary: bool = False  # Tools are forbidden.
+    one_hour: bool = False  # The lifetime of what it caches.
+    compacts: int = 0  # It asks not for a turn, but for a summary of this many messages,
+    by_server: bool = False  # through the API's own compaction.
 
 
 class Replied(_Entry, frozen=True):
@@ -127,6 +139,36 @@ class Broke(_Entry, frozen=True):
     held: float = 0
     seconds: float = 0
     request_id: str | None = None
+    cause: Literal["too_long", "no_summary"] | None = None
+
+
+class Compacted(_Entry, frozen=True):
+    """From here on, requests have `summary`, `note` and the task in place of the messages that were summarised."""
+
+    summary: Json  # The API's compaction block, or a text block.
+    note: str
+    keeps_thinking: bool
+    usage: Usage
+    cost: float
+    seconds: float
+    request_id: str | None = None
+
+
+class Renewing(_Entry, frozen=True):
+    """A request that only keeps the cache alive is about to be sent."""
+
+    reserved: float
+
+
+class Renewed(_Entry, frozen=True):
+    usage: Usage = Usage()  # Zero if the API refused.
+    cost: float = 0
+
+
+class Missed(_Entry, frozen=True):
+    """The last turn paid again for tokens that had been cached."""
+
+    cause: str
 
 
 class Rebased(_Entry, frozen=True):
@@ -174,6 +216,36 @@ class Answered(_Entry, frozen=True):
     seconds: float = 0
     note: str | None = None
     input: Json | None = None  # Only where a hook changed it.
+    stored: str | None = None  # The digest of the whole text, where `content` has only an excerpt.
+
+
+class Spawned(_Entry, frozen=True):
+    """A child is about to start or go on. Until it is tallied, only its own journal knows what it cost."""
+
+    child: str
+    call: str | None = None
+    input: Json | None = None
+
+
+class Tallied(_Entry, frozen=True):
+    """All that a child and its own children have spent and done."""
+
+    child: str
+    status: Status
+    cost: float
+    held: float = 0
+    usage: Usage = Usage()
+    estimated: bool = False
+    effects: list[str] = []
+
+
+class Stepped(_Entry, frozen=True):
+    """A plain step of a workflow has finished."""
+
+    key: str
+    name: str
+    value: Any
+    seconds: float
 
 
 class Cancelled(_Entry, frozen=True):
@@ -187,7 +259,10 @@ class Ended(_Entry, frozen=True):
 
 
 Entry: TypeAlias = (
-    Started | Resumed | Asked | Replied | Broke | Rebased | Parked | Decided | Intended | Answered | Cancelled | Ended
-)
+    Started | Resumed | Cancelled | Ended
+    | Asked | Replied | Broke | Rebased | Compacted | Renewing | Renewed | Missed
+    | Parked | Decided | Intended | Answered
+    | Spawned | Tallied | Stepped
+)  # fmt: skip
 decode_entry = msgspec.json.Decoder(Entry).decode
 decode_setup = msgspec.json.Decoder(Setup).decode

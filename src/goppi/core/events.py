@@ -46,6 +46,13 @@ class TurnEnd(Struct, frozen=True):
     type: Literal["turn"] = "turn"
 
 
+class Compaction(Struct, frozen=True):
+    """The older part of the conversation has been replaced by a summary."""
+
+    cost: float
+    type: Literal["compaction"] = "compaction"
+
+
 class ToolCall(Struct, frozen=True):
     """A tool starts. A read may do so before its turn has ended."""
 
@@ -79,4 +86,4 @@ class End(Struct, frozen=True):
     type: Literal["end"] = "end"
 
 
-Event: TypeAlias = Start | Text | Thinking | Retry | TurnEnd | ToolCall | ToolResult | End
+Event: TypeAlias = Start | Text | Thinking | Retry | TurnEnd | Compaction | ToolCall | ToolResult | End

@@ -1,6 +1,6 @@
 """The conversation as the bytes that are sent, so that a turn encodes only what is new."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from goppi.core.values import Json, decode, encode
 
@@ -11,12 +11,16 @@ _MESSAGE_END = b"}]}"  # Closes the last block, the content and the message.
 class History:
     """Old messages are joined into segments that are never copied again; the newest stay apart for markers."""
 
-    def __init__(self) -> None:
+    def __init__(self, messages: Iterable[Json] = ()) -> None:
         self._segments: list[bytes] = []
         self._messages: list[bytes] = []
         self._user_positions: list[int] = []  # In `_messages`, of the two newest user messages.
         self._loose_bytes = 0
         self.last_role: str | None = None
+        self.count = 0
+        for message in messages:
+            if message["content"]:
+                self.add(message["role"], message["content"])
 
     def add(self, role: str, blocks: list[Json]) -> int:
         """Append a message and return its size in bytes."""
@@ -25,17 +29,17 @@ class History:
             self._user_positions = [*self._user_positions[-1:], len(self._messages)]
         self._messages.append(message)
         self._loose_bytes += len(message)
-        self.last_role = role
-        if self._loose_bytes > _SEGMENT_BYTES and (count := self._user_positions[0]):
+        self.last_role, self.count = role, self.count + 1
+        if self._loose_bytes > _SEGMENT_BYTES and self._user_positions and (count := self._user_positions[0]):
             self._segments.append(b"".join(self._messages[:count]))
             self._loose_bytes -= len(self._segments[-1])
             self._user_positions = [position - count for position in self._user_positions]
             del self._messages[:count]
         return len(message)
 
-    def parts(self, marker: Json | None = None, markers: int = 0) -> list[bytes]:
+    def parts(self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False) -> list[bytes]:
         """The inside of the `messages` array, with a cache marker ending each of the newest user messages."""
-        messages = self._messages.copy()
+        messages = self._messages[: self._user_positions[-1] + 1 if as_last_sent else None]
         if markers:
             ending = b',"cache_control":%b%b' % (encode(marker), _MESSAGE_END)
             for position in self._user_positions[-markers:]:
@@ -47,8 +51,7 @@ class History:
         return messages
 
     def without(self, unwanted: Callable[[Json], bool]) -> "History":
-        history = History()
-        for message in self.messages():
-            if blocks := [block for block in message["content"] if not unwanted(block)]:
-                history.add(message["role"], blocks)
-        return history
+        return History(
+            message | {"content": [block for block in message["content"] if not unwanted(block)]}
+            for message in self.messages()
+        )

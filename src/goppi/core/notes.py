@@ -15,6 +15,17 @@ BE_SHORTER = (
 EMPTY_REPLY = "Your reply was empty. Give your final answer now."
 BAD_OUTPUT = "Your reply does not match the required schema: {problem}\nReply again with corrected JSON only."
 
+COMPACT = (
+    "This conversation is about to be replaced by your summary of it, so call no tool and write that summary now. "
+    "Keep all that is needed to finish the task: the user's requests and constraints, what has been done (above all, "
+    "actions with side effects, which must not be repeated), exact ids, names, numbers and handles of stored results, "
+    "what was learnt, and what is left to do. Keep the user's language."
+)
+SUMMARY_OPENING = "A summary of the conversation so far:\n\n"
+AFTER_SUMMARY = "The earlier conversation was summarised to save room. Go on from there."
+TASK_FOLLOWS = f"{AFTER_SUMMARY} The task, as it was given:"
+UNLOADED = "(Tools were loaded here. The tools have changed since; search again if you need them.)"
+
 NO_OUTPUT = "(no output)"
 UNCHANGED = (
     "Note: this call gave the same result as last time. Use that result or try something else; "
@@ -31,4 +42,7 @@ UNKNOWN_OUTCOME = (
 )
 DENIED = "Not run: the call was denied{reason}"
 SKIPPED = "Not run: the run ended before this call was made."
+CHILD_UNFINISHED = "The subagent did not finish: {detail}"
+CHILD_PARTIAL = "\nThe last that it wrote, which is not an answer:\n{text}"
+TOO_DEEP = "Not run: subagents may be nested {depth} deep. Do this part yourself."
 WITHHELD = "The call ran, but its result was withheld because a check on it failed."

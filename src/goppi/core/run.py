@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from goppi.core.entries import Base, Broke, Decided, Need, Outcome, Status, Usage
-from goppi.core.errors import GoppiError
+from goppi.core.entries import Base, Broke, Compacted, Decided, Kind, Need, Outcome, Renewed, Status, Usage
+from goppi.core.errors import GoppiError, SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import Content, Effect, Json, describe
 
 Output = TypeVar("Output")
+MAX_ID_LENGTH = 200
 
 
 class Call(Struct):
@@ -32,6 +33,9 @@ class Call(Struct):
     result: Content | None = None
     note: str | None = None
     seconds: float = 0
+    stored: str | None = None  # Set if `result` is an excerpt; `agent.result(call)` gives the whole.
+    child: str | None = None  # The id of the subagent's run that answers it.
+    run_id: str | None = None  # In `pending`, the run below that made the call, if one did.
 
     @property
     def is_error(self) -> bool:
@@ -57,11 +61,15 @@ class Turn(Struct, frozen=True):
     text: str
     content: list[Json]
     calls: list[Call]
+    cache_miss: str | None = None  # Why it paid again for what had been cached, if it did.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Generic[Output]):
-    """A snapshot of a run. `reason` is one word for code, and `detail` a sentence for people."""
+    """A snapshot of a run. `reason` is one word for code, and `detail` a sentence for people.
+
+    `cost`, `usage` and `pending` include those of its children.
+    """
 
     id: str
     agent: str
@@ -73,11 +81,17 @@ class Run(Generic[Output]):
     detail: str | None = field(repr=False)
     started_at: float = field(repr=False)
     prompt: str = field(repr=False)
+    kind: Kind = field(repr=False)
+    owner: str | None = field(repr=False)
     base: Base | None = field(repr=False)
+    parent: str | None = field(repr=False)
+    children: list[str] = field(repr=False)
     limits: Limits = field(repr=False)
     usage: Usage = field(repr=False)
     turns: list[Turn] = field(repr=False)
     broken_attempts: list[Broke] = field(repr=False)
+    compactions: list[Compacted] = field(repr=False)
+    renewals: list[Renewed] = field(repr=False)
     pending: list[Call] = field(repr=False)
     partial_text: str = field(repr=False)
     _parse: Callable[[], Output] = field(repr=False, compare=False)
@@ -118,11 +132,18 @@ class RunError(GoppiError):
         run = self.run
         if run.status == "running":
             return f"Run {run.id} is still running."
+        if run.kind != "agent":
+            return f"The {run.kind} {run.id} is {run.status}. Continue by running it again with the same id."
         if run.status == "waiting":
             calls = ", ".join(f"{call.name} ({call.id}) needs {call.needs}" for call in run.pending)
             return f"Run {run.id} is waiting: {calls or 'all is decided'}. Continue with agent.resume({run.id!r})."
         higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
         return f"Run {run.id} {run.status}: {run.detail} Continue with agent.resume({run.id!r}{higher})."
+
+
+def check_id(run_id: object) -> None:
+    if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_LENGTH and run_id.isprintable()):
+        raise SetupError(f"run_id={run_id!r:.80}: give 1 to {MAX_ID_LENGTH} printable characters")
 
 
 def resume_command(run_id: str, reason: str | None = None) -> str:

@@ -1,6 +1,6 @@
-"""Upper bounds on tokens, for setting money aside before a request is sent."""
+"""Tokens before the API has counted them: upper bounds for money, and estimates for the rest."""
 
-from goppi.core.values import Json
+from goppi.core.values import Content, Json, encode
 
 REQUEST_OVERHEAD = 1_000  # With one token a byte, this covers the API's own additions.
 IMAGE = 5_000
@@ -9,6 +9,29 @@ LARGEST_DOCUMENT = 300_000
 BUILT_IN_TOOL = 5_000  # The definition that the API supplies for a tool with a `type`.
 SERVER_TOOL_USE = 50_000  # What one use adds, besides another pass over the conversation.
 SERVER_TOOL_USES = 10  # The API pauses the turn after this many.
+_RESULT_OVERHEAD = 100
+_ASCII_A_TOKEN = 3.5
+
+
+def estimate(text: str) -> int:
+    """Hangul and other scripts take about a token a character, several times what English does."""
+    plain = len(text) if text.isascii() else len(text.encode("ascii", "ignore"))
+    return int(plain / _ASCII_A_TOKEN) + len(text) - plain
+
+
+def result_bound(content: Content) -> int:
+    if isinstance(content, str):
+        return _RESULT_OVERHEAD + (len(content) if content.isascii() else len(content.encode()))
+    return _RESULT_OVERHEAD + blocks_bound(content)
+
+
+def blocks_bound(blocks: list[Json]) -> int:
+    return token_bound(blocks, len(encode(blocks)))
+
+
+def references(content: Content) -> int:
+    """How many deferred tools a result loads."""
+    return 0 if isinstance(content, str) else sum(block["type"] == "tool_reference" for block in content)
 
 
 def token_bound(blocks: list[Json], encoded_size: int) -> int:

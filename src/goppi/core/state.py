@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, get_args
 
+import msgspec
+
 from goppi.core import entries as e
-from goppi.core.history import History
+from goppi.core import sizes
+from goppi.core.caching import CacheState
+from goppi.core.children import Children
+from goppi.core.conversation import Conversation
 from goppi.core.limits import Limits
 from goppi.core.repeats import Repeats
-from goppi.core.replies import KEPT, SERVER_CALLS, THINKING, closing_text, echo, resumption_token
+from goppi.core.replies import KEPT, SERVER_CALLS, closing_text, echo, resumption_token
 from goppi.core.run import Call, Run, Turn
-from goppi.core.sizes import token_bound
-from goppi.core.values import Json, as_blocks, describe, digest, encode, text_block, text_of
+from goppi.core.values import Json, as_blocks, describe, digest, text_block, text_of
 
 INTERRUPTED = e.Ended(0, "stopped", "interrupted", "it was interrupted.")
 
@@ -29,7 +33,8 @@ class State:
     started: e.Started
 
     def __init__(self, entries: Iterable[e.Entry] = ()) -> None:
-        self.history = History()
+        self.conversation = Conversation()
+        self.cache = CacheState()
         self.repeats = Repeats()
         self.calls: dict[str, Call] = {}  # Of the last reply, until their results enter the history.
         self.malformed: dict[str, str] = {}
@@ -38,8 +43,8 @@ class State:
         self.container: str | None = None
         self.setup = ""
         self.prompt: list[Json] = []  # The newest; a fork may have none of its own.
-        self.measured_tokens: int | None = None  # The size last reported, if there is one for this setup.
-        self.unmeasured_tokens = 0  # A bound on what was added since.
+        self.stored: set[str] = set()  # Digests of the large results that the model may read.
+        self.message_id: str | None = None
         self._reset_run()
         for entry in entries:
             self.apply(entry)
@@ -52,12 +57,19 @@ class State:
         self.turns: list[Turn] = []
         self.summaries = 0
         self.broken: list[e.Broke] = []
-        self.usage = e.Usage()
+        self.compactions: list[e.Compacted] = []
+        self.renewals: list[e.Renewed] = []
+        self.children = Children()
+        self.steps: dict[str, e.Stepped] = {}
+        self.usage = e.Usage()  # These three leave children out.
         self.cost = 0.0
         self.held = 0.0  # May have been spent by broken attempts; counts against the cap.
         self.estimated = False
         self.asked: e.Asked | None = None  # The request in flight.
         self.last_asked: e.Asked | None = None
+        self.renewing = 0.0  # Held for the renewal in flight.
+        self.overflowed = False  # The last request did not fit the window.
+        self.failed_summaries: Counter[str] = Counter()
         self.reply: e.Replied | None = None  # The reply that has not been followed by a request.
         self.setbacks: Counter[str] = Counter()  # Verdicts since the last reply with calls.
         self.room = 0  # The `max_tokens` that a cut reply showed to be too few.
@@ -82,6 +94,23 @@ class State:
     def turns_used(self) -> int:
         return len(self.turns) - self.summaries
 
+    @property
+    def total_cost(self) -> float:
+        return self.cost + self.children.cost
+
+    @property
+    def total_held(self) -> float:
+        """With the request in flight, which may cost all that was set aside for it."""
+        return self.held + self.children.held + (self.asked.reserved if self.asked else 0)
+
+    def tally(self, at: float, *, with_effects: bool) -> e.Tallied:
+        """This run, as its parent records it."""
+        usage, effects = self.usage + self.children.usage, sorted(self.repeats.effects) if with_effects else []
+        estimated = self.estimated or self.children.estimated
+        return e.Tallied(
+            at, self.started.run_id, self.status, self.total_cost, self.total_held, usage, estimated, effects
+        )
+
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.outcome is None]
 
@@ -94,12 +123,6 @@ class State:
         blocks = [_result_block(call) for call in self.calls.values() if call.outcome] + self.unsent
         return [*blocks, text_block(note)] if note else blocks
 
-    def context_bound(self, note: str | None, setup_tokens: int) -> int:
-        """No fewer tokens than the next request has."""
-        blocks = self.unsent_blocks(note)
-        known = setup_tokens if self.measured_tokens is None else self.measured_tokens
-        return known + self.unmeasured_tokens + token_bound(blocks, len(encode(blocks)))
-
     def apply(self, entry: e.Entry) -> None:
         if not isinstance(entry, e.Decided | e.Cancelled):  # Those are timed by another clock.
             if not self.ended and not isinstance(entry, e.Resumed):
@@ -111,17 +134,20 @@ class State:
     def _started(self, entry: e.Started) -> None:
         self._reset_run()
         self.started, self.last_at, self.limits = entry, entry.at, Limits(**entry.limits)
-        self.unsent = self.unsent + ([text_block(entry.context)] if entry.context else []) + entry.prompt
+        task = ([text_block(entry.context)] if entry.context else []) + entry.prompt
+        self.unsent = self.unsent + task
+        self.conversation.begin(task)
+        self.cache.pause()
         self.prompt = entry.prompt or self.prompt
         self.repeats.begin_run()
-        self.repeats.effects.update(entry.past_effects)
+        self.repeats.effects.update(entry.past_effects, entry.tree_effects)
         self.forked_effects = frozenset(entry.past_effects)
         if self.server_calls and entry.prompt:  # No text may follow an unresolved server call.
             abandoned, self.server_calls = self.server_calls, set()
-            self.history = self.history.without(lambda block: block.get("id") in abandoned)
-            self._drop_thinking()
+            self.conversation.drop_server_calls(abandoned)
+            self.cache.forget()
         if entry.drops_thinking:
-            self._drop_thinking()
+            self.conversation.unbind()
         self._use_setup(entry.setup)
 
     def _resumed(self, entry: e.Resumed) -> None:
@@ -130,17 +156,22 @@ class State:
         self.ended = self.cancelled = None
         self.limits = self.limits.updated(entry.limits)
         self.setbacks.clear()
+        self.failed_summaries.clear()
+        self.overflowed, self.renewing = False, 0
+        self.cache.pause()
         self.repeats.give_another_chance()
         if self.reply and self.reply.verdict == "halt":
             self.reply = None
 
     def _asked(self, entry: e.Asked) -> None:
+        self.asked = entry
+        if entry.compacts:
+            return
         if blocks := self.unsent_blocks(entry.note):
-            self.unmeasured_tokens += token_bound(blocks, self.history.add("user", blocks))
+            self.conversation.add_user(blocks, entry.note)
             self.calls, self.malformed, self.unsent = {}, {}, []
             self.parkings.clear()
-        self.asked = self.last_asked = entry
-        self.reply = None
+        self.last_asked, self.reply = entry, None
 
     def _replied(self, entry: e.Replied) -> None:
         assert self.asked
@@ -148,6 +179,9 @@ class State:
         self._spend(entry.usage, entry.cost)
         self.estimated |= entry.estimated
         self.summaries += summary
+        self.cache.use(self.asked.at, entry.usage, one_hour=self.asked.one_hour)
+        self.message_id = entry.message_id
+        self.overflowed = entry.stop_reason == "model_context_window_exceeded"
         self.container = entry.container or self.container
         text = text_of(entry.content)
         token = resumption_token(entry.stop_details) if entry.verdict == "paused" else None
@@ -158,7 +192,7 @@ class State:
             self.setbacks[entry.verdict] += 1
         if entry.verdict == "cut" and entry.stop_reason == "max_tokens":
             self.room = max(self.room, self.asked.max_tokens)
-        if entry.verdict in KEPT or entry.stop_reason == "model_context_window_exceeded":
+        if entry.verdict in KEPT or self.overflowed:
             self.text = self.text + text if self.text_goes_on else text or self.text
             self.output_text = (self.output_text if self.token else "") + closing_text(entry.content)
             self.text_goes_on = entry.verdict in ("cut_text", "paused") and (self.text_goes_on or bool(text))
@@ -186,9 +220,7 @@ class State:
     def _keep(self, entry: e.Replied, *, resumable: bool) -> list[Call]:
         """Put a reply into the history, and return its calls."""
         blocks = echo(entry.content, entry.verdict, resumable=resumable)
-        size = self.history.add("assistant", blocks) if blocks else 0
-        self.measured_tokens = entry.context_tokens
-        self.unmeasured_tokens = max(0, size - entry.usage.output)
+        self.conversation.add_reply(blocks, entry.context_tokens, entry.usage.output)
         calls = []
         for block in blocks:
             if block["type"] == "tool_use":
@@ -204,12 +236,42 @@ class State:
     def _broke(self, entry: e.Broke) -> None:
         self._spend(entry.usage, entry.cost)
         self.held += entry.held
-        self.estimated |= entry.cost + entry.held > 0
+        self.estimated |= entry.cost + entry.held > 0 and entry.cause != "no_summary"
         self.broken.append(entry)
+        if self.asked and self.asked.compacts and entry.cause:
+            self.failed_summaries[entry.cause] += 1
+        elif entry.cause == "too_long":
+            self.overflowed = True
         self.asked = None
 
+    def _compacted(self, entry: e.Compacted) -> None:
+        assert self.asked
+        self._spend(entry.usage, entry.cost)
+        self.conversation.compact(self.asked.compacts, entry)
+        self.compactions.append(entry)
+        self.cache.forget()
+        self.failed_summaries.clear()
+        self.asked, self.overflowed = None, False
+        if self.reply and self.reply.verdict == "halt":
+            self.reply = None
+
+    def _renewing(self, entry: e.Renewing) -> None:
+        self.renewing = entry.reserved
+        self.held += entry.reserved
+
+    def _renewed(self, entry: e.Renewed) -> None:
+        self.held, self.renewing = max(0, self.held - self.renewing), 0
+        self._spend(entry.usage, entry.cost)
+        if entry.usage.prompt:
+            self.renewals.append(entry)
+            self.cache.renew(entry.at)
+
+    def _missed(self, entry: e.Missed) -> None:
+        self.turns[-1] = msgspec.structs.replace(self.turns[-1], cache_miss=entry.cause)
+
     def _rebased(self, entry: e.Rebased) -> None:
-        self._drop_thinking()
+        self.conversation.drop_thinking()
+        self.cache.forget()
         self._use_setup(entry.setup)
 
     def _parked(self, entry: e.Parked) -> None:
@@ -235,7 +297,24 @@ class State:
         call.effect, call.needs = entry.effect or call.effect, None
         if entry.input is not None:
             call.input = entry.input
+        if entry.stored:
+            call.stored = entry.stored
+            self.stored.add(entry.stored)
+        self.conversation.expect(sizes.result_bound(entry.content) + len(entry.note or ""), entry.content)
         self.repeats.observe(call_key(call.name, call.input), entry, len(self.turns), call.idempotency_key)
+
+    def _spawned(self, entry: e.Spawned) -> None:
+        self.children.spawn(entry.child)
+        if entry.call and entry.input is not None:
+            call = self.calls[entry.call]
+            call.child, call.input = entry.child, entry.input
+
+    def _tallied(self, entry: e.Tallied) -> None:
+        self.children.tally(entry)
+        self.repeats.effects.update(entry.effects)
+
+    def _stepped(self, entry: e.Stepped) -> None:
+        self.steps[entry.key] = entry
 
     def _cancelled(self, entry: e.Cancelled) -> None:
         if self.can_be_cancelled:
@@ -250,17 +329,16 @@ class State:
         self.usage += usage
         self.cost += cost
 
-    def _drop_thinking(self) -> None:
-        self.history = self.history.without(lambda block: block["type"] in THINKING)
-
     def _use_setup(self, setup: str) -> None:
-        if setup != self.setup and self.measured_tokens is not None:
-            self.unmeasured_tokens += self.measured_tokens
-            self.measured_tokens = None
+        if setup != self.setup:
+            self.conversation.forget_size()
+            self.cache.forget()
         self.setup = setup
 
-    def snapshot(self, parse: Callable[[str], Any] | None = None, *, abandoned: bool = False) -> Run[Any]:
-        """The run for its users. `abandoned` says that nobody is advancing it."""
+    def snapshot(
+        self, parse: Callable[[str], Any] | None = None, *, abandoned: bool = False, below: Iterable[Call] = ()
+    ) -> Run[Any]:
+        """The run for its users. `abandoned` says that nobody is advancing it; `below` is its children's `pending`."""
         ended = self.ended or (INTERRUPTED if abandoned else None)
         started, text, output_text = self.started, self.text, self.output_text
         return Run(
@@ -270,16 +348,22 @@ class State:
             status=ended.status if ended else "running",
             reason=ended.reason if ended else None,
             detail=ended.detail if ended else None,
-            cost=self.cost,
-            cost_is_estimate=self.estimated,
+            cost=self.total_cost,
+            cost_is_estimate=self.estimated or self.children.estimated,
             started_at=started.at,
             prompt=describe(self.prompt),
+            kind=started.kind,
+            owner=started.owner,
             base=started.base,
+            parent=started.parent,
+            children=list(self.children.tallies),
             limits=self.limits,
-            usage=self.usage,
+            usage=self.usage + self.children.usage,
             turns=self.turns.copy(),
             broken_attempts=self.broken.copy(),
-            pending=[call for call in self.calls.values() if call.needs],
+            compactions=self.compactions.copy(),
+            renewals=self.renewals.copy(),
+            pending=[*(call for call in self.calls.values() if call.needs), *below],
             partial_text=text,
             _parse=partial(parse, output_text) if parse else partial(str, text),
         )

@@ -1,11 +1,12 @@
-"""What a run does next: ask the model, answer its calls, or finish."""
+"""What a run does next: ask the model, compact the conversation, answer calls, or finish."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from goppi.core import notes
-from goppi.core.entries import Replied, Setup, Status
-from goppi.core.state import State
+from goppi.core import compaction, notes
+from goppi.core.compaction import Compact, Room
+from goppi.core.entries import Replied, Status
+from goppi.core.state import INTERRUPTED, State
 
 # How many replies of each kind may follow one another, with no tool call between them.
 MAX_CUTS = 4
@@ -36,28 +37,35 @@ class Finish:
 
 
 WAITING = Finish("waiting")
+CUT_OFF = Finish(INTERRUPTED.status, INTERRUPTED.reason, INTERRUPTED.detail)
+OUT_OF_ROOM = Finish("stopped", "context_window", "the conversation is too long for the model, even with compaction.")
 # Says what is wrong with the text of a structured answer, if anything is.
 CheckOutput = Callable[[str], str | None]
 
 
-def next_step(
-    state: State, setup: Setup, max_output: int, check_output: CheckOutput | None
-) -> Ask | AnswerCalls | Finish:
+def next_step(state: State, room: Room, check_output: CheckOutput | None) -> Ask | Compact | AnswerCalls | Finish:
     if state.cancelled:
         return cancelled(state)
     if state.repeats.stuck:
         return Finish("stopped", "loop", "the model kept repeating calls that gave the same results.")
     if state.open_calls() and not state.token:
         return AnswerCalls()
+    if state.overflowed:
+        return compaction.plan(state) or OUT_OF_ROOM
+    step = _next_request(state, max(room.max_tokens, min(state.room * 2, room.max_output)), check_output)
+    if isinstance(step, Ask) and not step.summary and compaction.is_due(state, room):
+        return compaction.plan(state) or step
+    return step
 
-    max_tokens = max(setup.max_tokens, min(state.room * 2, max_output))
+
+def _next_request(state: State, max_tokens: int, check_output: CheckOutput | None) -> Ask | Finish:
     after_summary = bool(state.last_asked and state.last_asked.summary)
     step: Ask | Finish = Ask(max_tokens)
     if state.reply and not after_summary:
         step = _after_reply(state, state.reply, max_tokens, check_output)
     elif not state.unsent_blocks(None) and not state.token and not state.server_calls:
         # Only a paused turn may end with the model's own words.
-        needs_a_word = after_summary or state.history.last_role == "assistant"
+        needs_a_word = after_summary or state.conversation.history.last_role == "assistant"
         step = Ask(max_tokens, notes.GO_ON if needs_a_word else None)
     if isinstance(step, Finish) or state.limits.turns is None or state.turns_used < state.limits.turns:
         return step
@@ -113,8 +121,6 @@ def _halted(reply: Replied) -> Finish:
     if reply.stop_reason == "refusal":
         category = (reply.stop_details or {}).get("category") or "no category given"
         return Finish("failed", "refusal", f"the model refused ({category}); reword the task or use another model.")
-    if reply.stop_reason == "model_context_window_exceeded":
-        return Finish("stopped", "context_window", "the conversation has filled the model's context window.")
     return Finish("failed", "unknown_stop_reason", f"the model stopped for a reason new to goppi: {reply.stop_reason}.")
 
 
@@ -135,10 +141,10 @@ def out_of_time(state: State) -> Finish:
     return Finish("stopped", "seconds", f"it reached its limit of {state.limits.seconds:g} seconds.")
 
 
-def out_of_money(state: State) -> Finish:
-    held = f", ${state.held:.4f} more is held for broken attempts" if state.held else ""
-    return Finish(
-        "stopped",
-        "usd",
-        f"the next request might pass the cap of ${state.limits.usd:g} (${state.cost:.4f} is spent{held}).",
-    )
+def out_of_money(state: State, counted: float, *, above: bool) -> Finish:
+    """`state` is the run with the cap, which may be `above` the one that asks, and `counted` is what it has used."""
+    held = state.held + state.children.held
+    more = f", ${held:.4f} more is held for broken attempts" if held else ""
+    cap = f"${state.limits.usd:g}" + (f" on {state.started.run_id}" if above else "")
+    used = f"${max(0, counted - held):.4f} is spent{more}"
+    return Finish("stopped", "usd", f"the next request might pass the cap of {cap} ({used}).")

@@ -18,6 +18,7 @@ from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.run import resume_command
 from goppi.runtime.scope import OnEvent, check_listener, tell
+from goppi.runtime.threads import deliver
 
 T = TypeVar("T")
 Job = Callable[[OnEvent], Coroutine[Any, Any, T]]
@@ -30,13 +31,13 @@ class _Background:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def loop(self) -> asyncio.AbstractEventLoop:
+    def loop(self, *, to_block_on: bool = True) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(target=self._loop.run_forever, name="goppi-loop", daemon=True)
                 self._thread.start()
-        if threading.current_thread() is self._thread:
+        if to_block_on and threading.current_thread() is self._thread:
             raise SetupError("A blocking call inside an async tool or hook would never return; await its twin (arun).")
         return self._loop
 
@@ -87,8 +88,39 @@ class _Running:
             concurrent.futures.wait([self.future], _WIND_DOWN_SECONDS)
 
 
+def submit(coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+    return asyncio.run_coroutine_threadsafe(coroutine, _background.loop(to_block_on=False))
+
+
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
     with _Running(coroutine) as future:
+        value: T = future.result()
+        return value
+
+
+def feed(items: Any, job: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
+    """An iterator is read in the caller's thread, as the job asks: a database cursor works in no other."""
+    if not isinstance(items, Iterator):
+        return wait_for(job(items))
+    wanted: SimpleQueue[asyncio.Future[Any] | None] = SimpleQueue()
+
+    async def relay() -> AsyncGenerator[Any, None]:
+        while True:
+            wanted.put(next_item := asyncio.get_running_loop().create_future())
+            item, error = await next_item
+            if isinstance(error, StopIteration):
+                return
+            if error:
+                raise error
+            yield item
+
+    with _Running(job(relay())) as future:
+        future.add_done_callback(lambda _: wanted.put(None))
+        while (next_item := wanted.get()) is not None:
+            try:
+                deliver(next_item, (next(items), None))
+            except Exception as error:
+                deliver(next_item, (None, error))
         value: T = future.result()
         return value
 

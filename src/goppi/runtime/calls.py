@@ -5,12 +5,13 @@ import time
 
 from goppi.core import effects, events, notes
 from goppi.core.effects import Answer, Execute, Park
-from goppi.core.entries import Answered, Intended, Parked
+from goppi.core.entries import Intended, Parked
 from goppi.core.run import Call
-from goppi.core.state import call_key
 from goppi.core.steps import WAITING, Finish
-from goppi.core.values import Json
+from goppi.core.values import Json, describe
 from goppi.runtime import execution
+from goppi.runtime.answers import Answers
+from goppi.runtime.children import Subagent, delegate
 from goppi.runtime.execution import Ready
 from goppi.runtime.scope import Scope
 
@@ -18,9 +19,17 @@ from goppi.runtime.scope import Scope
 class Calls:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self._reads: dict[str, asyncio.Task[tuple[Answer, Json]]] = {}
+        self.performing = False  # A call that is not a read has begun, and has no result yet.
+        self._record = Answers(scope).record
+        self._running: dict[str, asyncio.Task[tuple[Answer | Finish, Json]]] = {}  # Reads and children.
+        self._children: dict[str, Ready] = {}
+        self._held_up: Finish | None = None  # By a child that cannot go on for now.
         self._early = False
         self._turn = len(scope.state.turns)
+
+    @property
+    def can_be_cut_short(self) -> bool:
+        return not self.performing and not self._children
 
     def expect_reply(self, *, early: bool) -> None:
         self._early = early and not self.scope.state.open_calls()
@@ -28,60 +37,87 @@ class Calls:
 
     def announced(self, block: Json, whole: bool) -> None:
         """A call is complete in the stream. A read starts now, unless something before it must go first."""
-        tool = self.scope.tools.get(block["name"])
+        tool = self.scope.tool(block["name"], block["input"]) if whole else self.scope.tools.get(block["name"])
         if tool and tool.effect != "read":
             self._early = False
-        elif tool and self._early and whole and not tool.approval and block["id"] not in self._reads:
-            self._start_read(Call(block["id"], block["name"], block["input"]))
+        elif tool and self._early and whole and not (tool.approval or isinstance(tool, Subagent)):
+            self._start(Call(block["id"], block["name"], block["input"]))
 
     def drop_reads(self) -> None:
-        for task in self._reads.values():
+        for task in self._running.values():
             task.cancel()
-        self._reads.clear()
+        self._running.clear()
+
+    async def wind_down(self) -> None:
+        """Stop what is running. Children are waited for, since each has a journal to close."""
+        children = [self._running[call_id] for call_id in self._children if call_id in self._running]
+        self.drop_reads()
+        self._children.clear()
+        if children:
+            await asyncio.gather(*children, return_exceptions=True)
 
     async def answer(self) -> Finish | None:
         """Answer the open calls, up to the first that must wait for a person."""
         state = self.scope.state
-        self._turn = len(state.turns)
+        self._turn, self._held_up = len(state.turns), None
         calls = state.open_calls()
         for position, call in enumerate(calls):
-            tool = self.scope.tools.get(call.name)
-            if call.id in self._reads:
+            if call.id in self._running:
                 continue
-            if tool is None or tool.effect == "read":
-                if not (tool and tool.approval) and not (call.needs or call.decisions or call.started_at):
-                    self._start_read(call)
-                    continue
-            else:
-                await self._collect_reads()
-            if state.cancelled or state.repeats.stuck:
+            tool = self.scope.tool(call.name, call.input)
+            is_read, is_child = tool is None or tool.effect == "read", isinstance(tool, Subagent)
+            if self._must_wait(call, is_read=is_read, is_child=is_child):
+                await self._collect()
+            if self._held_up or state.cancelled or state.repeats.stuck or self.scope.node.halted():
                 break
-            if not await self._take_in_order(call):
-                await self._collect_reads()
+            is_plain = not (is_child or (tool and tool.approval) or call.needs or call.decisions or call.started_at)
+            if is_read and is_plain:
+                self._start(call)
+            elif not await self._take_in_order(call):
+                await self._collect()
                 return await self._wait(call, calls[position + 1 :])
-        await self._collect_reads()
-        return None
+        await self._collect()
+        return self._held_up
+
+    def _must_wait(self, call: Call, *, is_read: bool, is_child: bool) -> bool:
+        """Children run together even if they write; but the duplicate guard has to see a twin's result."""
+        if not (is_read or is_child):
+            return True
+        writers = [ready for ready in self._children.values() if ready.tool.effect != "read"]
+        return any(not is_child or (ready.tool.name, ready.input) == (call.name, call.input) for ready in writers)
 
     def _key(self, call: Call) -> str:
         return call.idempotency_key or self.scope.idempotency_key(self._turn, call.id)
 
-    def _start_read(self, call: Call, ready: Ready | None = None) -> None:
-        self._reads[call.id] = asyncio.create_task(self._read(call, ready, self._key(call)))
+    def _start(self, call: Call, ready: Ready | None = None) -> None:
+        if call.id not in self._running:
+            self._running[call.id] = asyncio.create_task(self._run(call, ready, self._key(call)))
+            if ready and isinstance(ready.tool, Subagent):
+                self._children[call.id] = ready
 
-    async def _read(self, call: Call, approved: Ready | None, key: str) -> tuple[Answer, Json]:
+    async def _run(self, call: Call, approved: Ready | None, key: str) -> tuple[Answer | Finish, Json]:
         ready = approved or await execution.check(self.scope, call, key)
         if isinstance(ready, Answer):
             return ready, call.input
         self.scope.emit(events.ToolCall(call.id, call.name, ready.input, self._turn))
+        if isinstance(ready.tool, Subagent):
+            return await delegate(self.scope, call, ready, key, time.time()), ready.input
         return await execution.execute(self.scope, call, ready, key) or _timed_out(ready), ready.input
 
-    async def _collect_reads(self) -> None:
-        while reads := self._reads:
-            if not (done := [call_id for call_id, task in reads.items() if task.done()]):
+    async def _collect(self) -> None:
+        while running := self._running:
+            if not (done := [call_id for call_id, task in running.items() if task.done()]):
                 await self.scope.journal.commit()
-                await asyncio.wait(reads.values(), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(running.values(), return_when=asyncio.FIRST_COMPLETED)
             for call_id in done:
-                self._record(self.scope.state.calls[call_id], *reads.pop(call_id).result())
+                self._children.pop(call_id, None)
+                answer, input = running.pop(call_id).result()
+                if isinstance(answer, Answer):
+                    self._record(self.scope.state.calls[call_id], answer, input)
+                elif self._held_up in (None, WAITING):
+                    self._held_up = answer
+            if self._held_up not in (None, WAITING) and not self._children:
+                self.drop_reads()
 
     async def _take_in_order(self, call: Call) -> bool:
         """False if the call has to wait."""
@@ -93,11 +129,11 @@ class Calls:
         if call.started_at:
             return await self._take_up(call)
         ready = await execution.check(scope, call, self._key(call))
-        action = ready if isinstance(ready, Answer) else self._decide(call, ready)
+        action = ready if isinstance(ready, Answer) else Execute() if call.child else self._decide(call, ready)
         if isinstance(ready, Ready) and isinstance(action, Execute):
-            if ready.tool.effect != "read":
+            if ready.tool.effect != "read" and not isinstance(ready.tool, Subagent):
                 return await self._perform(call, ready, action.idempotency_key or self._key(call))
-            self._start_read(call, ready)
+            self._start(call, ready)
             return True
         assert not isinstance(action, Execute)
         return self._conclude(call, action, ready.input if isinstance(ready, Ready) else call.input)
@@ -112,7 +148,7 @@ class Calls:
         scope, tool = self.scope, ready.tool
         had_begun = bool(call.started_at)
         scope.journal.record(Intended(time.time(), call.id, tool.effect, ready.input, key))
-        begun = False
+        begun, self.performing = False, True
         try:
             await scope.journal.commit(durable=True)
             begun = not scope.state.cancelled
@@ -122,15 +158,17 @@ class Calls:
         if not begun:
             return True
         scope.emit(events.ToolCall(call.id, call.name, ready.input, self._turn))
-        answer: Answer | Park | None = await execution.execute(scope, call, ready, key)
-        if answer is None:
-            # A blocking tool may still be at work, so "it did not happen" proves nothing yet.
+        answer = await execution.execute(scope, call, ready, key)
+        action: Answer | Park
+        if answer is None or answer.outcome == "unknown":
+            # The tool may still be at work, so "it did not happen" proves nothing yet.
             found = await execution.reconcile(scope, call, ready, key)
-            cause = f"it timed out after {tool.timeout:g} seconds"
-            answer = (
-                found if found and found.outcome == "ok" else effects.interrupted(tool.effect, cause, tool.idempotent)
-            )
-        concluded = self._conclude(call, answer, ready.input)
+            cause = describe(answer.content).rstrip(".") if answer else f"it timed out after {tool.timeout:g} seconds"
+            took_effect = found if found and found.outcome == "ok" else None
+            action = took_effect or effects.interrupted(tool.effect, cause, tool.idempotent)
+        else:
+            action = answer
+        concluded, self.performing = self._conclude(call, action, ready.input), False
         await scope.journal.commit()
         return concluded
 
@@ -150,13 +188,13 @@ class Calls:
     async def _wait(self, first: Call, later: list[Call]) -> Finish | None:
         """Park the later calls that need approval too, so that a person sees them all at once."""
         for call in later:
-            tool = self.scope.tools.get(call.name)
-            if tool and tool.approval and not (call.needs or call.decisions or call.outcome):
+            tool = self.scope.tool(call.name, call.input)
+            if tool and tool.approval and not (call.needs or call.decisions or call.outcome or call.child):
                 ready = await execution.check(self.scope, call, self._key(call))
                 if isinstance(ready, Ready) and isinstance(action := self._decide(call, ready), Park):
                     self._conclude(call, action, ready.input)
         await self.scope.journal.read_inbox()
-        return WAITING if first.needs and not self.scope.state.cancelled else None
+        return self._held_up or (WAITING if first.needs and not self.scope.state.cancelled else None)
 
     def _conclude(self, call: Call, action: Answer | Park, input: Json) -> bool:
         if isinstance(action, Answer):
@@ -167,23 +205,6 @@ class Calls:
             repeat = action.repeat or call.repeat
             self.scope.journal.record(Parked(time.time(), call.id, action.needs, effect, input, repeat))
         return False
-
-    def _record(self, call: Call, answer: Answer, input: Json | None = None) -> None:
-        scope, tool = self.scope, self.scope.tools.get(call.name)
-        effect = call.effect or (tool.effect if tool else None)
-        content = scope.transport.redact(answer.content)
-        changed = input if input is not None and input != call.input else None
-        ran = answer.outcome in ("ok", "error")
-        # A person who denies a call may be asked again; a hook or a schema will only say the same.
-        refused = answer.outcome in ("invalid", "denied") and not call.decisions
-        repeatable = refused or (ran and (effect == "read" or bool(tool and tool.idempotent)))
-        key = call_key(call.name, call.input if changed is None else changed)
-        note = notes.UNCHANGED if repeatable and scope.state.repeats.is_unchanged(key, content) else None
-        seconds = round(answer.seconds, 4)
-        scope.journal.record(
-            Answered(time.time(), call.id, answer.outcome, content, effect, repeatable, seconds, note, changed)
-        )
-        scope.emit(events.ToolResult(call.id, call.name, content, answer.outcome, seconds, self._turn))
 
 
 def _timed_out(ready: Ready) -> Answer:

@@ -9,11 +9,14 @@ from typing import Any, Literal
 from goppi.core import steps
 from goppi.core.entries import Cancelled, Decided
 from goppi.core.errors import Conflict, NotFound
+from goppi.core.run import Call
+from goppi.core.state import State
 from goppi.core.values import describe, well_formed
 from goppi.runtime import loop
 from goppi.runtime.journal import open_journal
 from goppi.runtime.threads import in_thread
 from goppi.runtime.writer import Writer
+from goppi.store import trees
 from goppi.store.base import CANCEL, Store
 from goppi.tools.results import result_content
 
@@ -29,11 +32,7 @@ def decide(
     result: Any = None,
     is_error: bool = False,
 ) -> None:
-    state = store.load(run_id).state()
-    known = [call for turn in state.turns for call in turn.calls if call.id == call_id]
-    if not known:
-        raise NotFound(f"Run {run_id} has no call {call_id}.")
-    call = known[-1]
+    state, call = _find(store, run_id, call_id)
     if not call.needs:
         last = call.decisions[-1] if call.decisions else None
         why = f"was already {last.verdict} by {last.by}" if last else "is not waiting for a decision"
@@ -45,7 +44,20 @@ def decide(
     if verdict == "settled":
         content = describe(result_content(result)) if is_error else result_content(result)
     decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, is_error)
-    store.post(run_id, parking, decision)
+    store.post(state.started.run_id, parking, decision)
+
+
+def _find(store: Store, run_id: str, call_id: str) -> tuple[State, Call]:
+    """In the run or below it. A call that waits comes before another with its id."""
+    found = None
+    for state in trees.walk(store, store.load(run_id).state()):
+        for call in (call for turn in reversed(state.turns) for call in turn.calls if call.id == call_id):
+            if call.needs:
+                return state, call
+            found = found or (state, call)
+    if not found:
+        raise NotFound(f"Run {run_id} has no call {call_id}.")
+    return found
 
 
 async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:

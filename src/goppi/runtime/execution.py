@@ -17,7 +17,7 @@ from goppi.core.values import Json, decode, describe, encode
 from goppi.runtime import hooks
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import call_user, in_thread
-from goppi.tools.context import InvalidArguments, ToolError
+from goppi.tools.context import InvalidArguments, OutcomeUnknown, ToolError
 from goppi.tools.results import error_content, result_content
 from goppi.tools.tool import Tool
 
@@ -34,11 +34,13 @@ class Ready:
 
 
 def validate(scope: Scope, call: Call, input: Json) -> Ready | Answer:
-    if (tool := scope.tools.get(call.name)) is None:
+    if (tool := scope.tool(call.name, call.input)) is None:
         names = ", ".join(list(scope.tools)[:50]) or "none"
         return Answer("invalid", f"There is no tool named {call.name!r} here. The tools are: {names}.")
     if (text := scope.state.malformed.get(call.id)) is not None:
         return Answer("invalid", f"Not run: the arguments are not a valid JSON object: {text[:500]}")
+    if tool.effect == "read" and tool.effect != scope.tools[call.name].for_input(input).effect:
+        return Answer("invalid", "Not run: a hook turned a read into a write.")
     try:
         return Ready(tool, input, tool.validate(input))
     except InvalidArguments as error:
@@ -51,9 +53,9 @@ async def check(scope: Scope, call: Call, key: str) -> Ready | Answer:
     """Validation, then hooks, then whether the call needs approval."""
     ready = validate(scope, call, call.input)
     # What a person was shown, or what has begun once, may be denied but not changed.
-    fixed = bool(call.needs or call.decisions or call.started_at)
+    fixed = bool(call.needs or call.decisions or call.started_at or call.child)
     for hook in scope.hooks.before_tool:
-        if isinstance(ready, Answer):
+        if isinstance(ready, Answer) or not ready.tool.hooked:
             break
         try:
             shown = _for_hook(call, ready)
@@ -83,7 +85,7 @@ async def execute(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | 
     arguments = tool.with_context(ready.arguments, lambda: scope.context(key))
     if (ending := await _within(tool.timeout, tool.fn, tool.is_async, arguments)) is None:
         return None
-    return await _read(scope, call, ready, key, *ending, seconds=time.monotonic() - began)
+    return await conclude(scope, call, ready, key, *ending, seconds=time.monotonic() - began)
 
 
 async def reconcile(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | None:
@@ -96,14 +98,16 @@ async def reconcile(scope: Scope, call: Call, ready: Ready, key: str) -> Answer 
         return await call_user(helper, **tool.arguments_for(helper, ready.arguments, scope.context(key)))
 
     value, error = await _within(tool.timeout, ask, True, {}) or (None, None)
+    if isinstance(error, OutcomeUnknown):
+        return None
     if error and not isinstance(error, ToolError):
         log.error("The reconcile function of %s raised", tool.name, exc_info=error)
     elif error or value is not None:
-        return await _read(scope, call, ready, key, value, error, seconds=0)
+        return await conclude(scope, call, ready, key, value, error, seconds=0)
     return None
 
 
-async def _read(
+async def conclude(
     scope: Scope, call: Call, ready: Ready, key: str, value: Any, error: BaseException | None, *, seconds: float
 ) -> Answer:
     try:
@@ -112,7 +116,7 @@ async def _read(
         error, content = problem, f"The call ran, but its result cannot be sent: {error_content(problem)}"
     if error:
         log.debug("Tool %s raised", call.name, exc_info=error)
-    for hook in scope.hooks.after_tool:
+    for hook in scope.hooks.after_tool if ready.tool.hooked else ():
         try:
             changed = await call_user(hook, scope.context(key), _for_hook(call, ready), content)
             content = result_content(content if changed is None else changed)
@@ -120,6 +124,8 @@ async def _read(
             log.exception("An after_tool hook raised, so the result of %s is withheld", call.name)
             error, content = problem, notes.WITHHELD
             break
+    if isinstance(error, OutcomeUnknown) and ready.tool.effect != "read":
+        return Answer("unknown", describe(content), seconds)
     return Answer("error" if error else "ok", describe(content) if error else content, seconds)
 
 
@@ -142,7 +148,9 @@ async def _within(
         try:
             value = fn(**arguments) if is_async else await in_thread(fn, **arguments)
             end((await value if inspect.isawaitable(value) else value, None))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:  # argparse exits; MCP clients cancel.
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # argparse exits; MCP clients cancel.
             end((None, error))
 
     task = loop.create_task(run())

@@ -1,11 +1,11 @@
 """A held run: its state, and the entries on their way to the store."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 
-from goppi.claude.request import Template
 from goppi.core.entries import Entry, Status
-from goppi.core.errors import StoreError
 from goppi.core.state import State
 from goppi.core.values import describe, encode
 from goppi.runtime.threads import in_thread
@@ -27,12 +27,14 @@ class Journal:
         self._blobs: dict[str, bytes] = {}
         self._taken: list[str] = []
         self._seen: set[str] = set()
+        self._failure: Exception | None = None
+        self._on_cancel: Callable[[], object] | None = None
         self._totals: tuple[Status, str | None, int, float] = ("running", None, 0, 0)
 
     async def claim(self) -> None:
         """Take over a stored run, with the messages that were left for it."""
+        self.held = True  # Already, since a claim that is cancelled here may still be made.
         await in_thread(self.store.claim, self.run_id, self._token)
-        self.held = True
         stored = await in_thread(self.store.load, self.run_id)
         self.state = await in_thread(State, stored.inherited + stored.entries)
         self._totals = self._current_totals()
@@ -43,14 +45,22 @@ class Journal:
         self.state.apply(entry)
         self._entries.append(data)
 
-    def attach(self, template: Template) -> None:
-        self._blobs[template.digest] = template.encoded
+    def attach(self, digest: str, data: bytes) -> None:
+        self._blobs[digest] = data
+
+    def watch(self, on_cancel: Callable[[], object]) -> Callable[[], None]:
+        """Call `on_cancel`, on this event loop, when a cancel arrives; until the returned function is called."""
+        self._on_cancel = notify = partial(asyncio.get_running_loop().call_soon_threadsafe, on_cancel)
+        self.writer.watch(self.run_id, notify)
+        return partial(self.writer.unwatch, self.run_id, notify)
 
     async def read_inbox(self) -> None:
         self._take(await in_thread(self.store.inbox, self.run_id))
 
     async def commit(self, *, durable: bool = False, release: bool = False) -> None:
         """Afterwards, `state.cancelled` shows any cancel that was posted before the commit."""
+        if self._failure:  # Children and renewals commit too, and nothing may follow a gap.
+            raise self._failure
         if not self._entries:
             return
         state, totals = self.state, self._current_totals()
@@ -70,7 +80,11 @@ class Journal:
         )
         self._entries, self._blobs, self._taken, self._totals = [], {}, [], totals
         self.held = True
-        cancel_waits = await self.writer.write(append)
+        try:
+            cancel_waits = await self.writer.write(append)
+        except Exception as error:
+            self._failure = self._failure or error
+            raise self._failure from self._failure.__cause__
         self.held = not release
         if cancel_waits and not release:
             await self.read_inbox()
@@ -78,8 +92,7 @@ class Journal:
     async def close(self) -> None:
         self.store.drop_token(self._token)
         if self.held:
-            with suppress(StoreError):  # Then others can take the run once this process has ended.
-                await in_thread(self.store.release, self.run_id, self._token)
+            await in_thread(self.store.release, self.run_id, self._token)
 
     def _take(self, inbox: dict[str, Entry]) -> None:
         for key, message in inbox.items():
@@ -87,10 +100,12 @@ class Journal:
                 self._seen.add(key)
                 self._taken.append(key)
                 self.record(message)
+                if self.state.cancelled and self._on_cancel:
+                    self._on_cancel()
 
     def _current_totals(self) -> tuple[Status, str | None, int, float]:
         state = self.state
-        return state.status, state.ended.reason if state.ended else None, len(state.turns), state.cost
+        return state.status, state.ended.reason if state.ended else None, len(state.turns), state.total_cost
 
 
 @asynccontextmanager

@@ -2,40 +2,39 @@
 
 import asyncio
 import time
-from functools import partial
 from typing import Any
 
 from goppi.core import events, steps
+from goppi.core.compaction import Compact
 from goppi.core.entries import Broke, Ended, Parked
 from goppi.core.errors import StoreError
 from goppi.core.run import Run, resume_command
-from goppi.core.state import INTERRUPTED
 from goppi.core.steps import Ask, Finish
-from goppi.runtime import hooks
+from goppi.runtime import hooks, summaries, turns
+from goppi.runtime.attempts import Attempts
 from goppi.runtime.calls import Calls
 from goppi.runtime.journal import Journal
-from goppi.runtime.scope import Scope
-from goppi.runtime.turns import Turns
+from goppi.runtime.renewal import Renewal
+from goppi.runtime.scope import Scope, current_scope
 
 
 async def advance(scope: Scope) -> Run[Any]:
     """Take a held run as far as it can go, and let go of it."""
-    journal, calls = scope.journal, Calls(scope)
+    journal, outer = scope.journal, current_scope.set(scope)
     try:
         await journal.commit()
         scope.emit(events.Start(journal.run_id))
-        finish = await _until_halted(scope, calls)
-        await end(journal, finish)
+        await end(journal, await _until_halted(scope, Calls(scope)))
     except asyncio.CancelledError:
         if not scope.state.ended:
-            await end(journal, Finish(INTERRUPTED.status, INTERRUPTED.reason, INTERRUPTED.detail))
+            await end(journal, steps.CUT_OFF)
         raise
     except StoreError as error:
-        if scope.state.length <= 1:
+        if scope.state.length <= 1 or (scope.node.parent and not scope.node.parent.is_group):
             raise
         raise StoreError(f"{error} The run has stopped; mend that, then: {resume_command(journal.run_id)}") from error
     finally:
-        calls.drop_reads()
+        current_scope.reset(outer)
     run = scope.snapshot()
     if scope.hooks.after_run:
         await hooks.notify(scope.hooks.after_run, scope.context(), run)
@@ -46,41 +45,52 @@ async def advance(scope: Scope) -> Run[Any]:
 async def _steps(scope: Scope, calls: Calls) -> Finish:
     if scope.hooks.before_run and (why := await hooks.guard(scope.hooks.before_run, scope.context(), scope.snapshot())):
         return steps.denied(why)
-    turns = Turns(scope, calls)
+    attempts, room = Attempts(scope), scope.template.room(scope.pricer)
     check_output = scope.output.problem if scope.output else None
-    while True:
-        step = steps.next_step(scope.state, scope.template.setup, scope.template.model.max_output, check_output)
+    finish: Finish | None = None
+    while not finish:
+        step = steps.next_step(scope.state, room, check_output)
         if isinstance(step, Finish):
-            return step
-        if finish := await (turns.ask(step) if isinstance(step, Ask) else calls.answer()):
-            return finish
+            finish = step
+        elif halt := scope.node.halted():
+            finish = halt
+        elif isinstance(step, Ask):
+            finish = await turns.ask(scope, attempts, calls, step)
+        elif isinstance(step, Compact):
+            finish = await summaries.compact(scope, attempts, step)
+        else:
+            with Renewal(scope):
+                finish = await calls.answer()
+    return finish
 
 
 async def _until_halted(scope: Scope, calls: Calls) -> Finish:
-    """The deadline and a cancel both cut in wherever the run is waiting."""
+    """The deadline, a cancel and a halt of the tree all cut in wherever the run is waiting."""
     state, journal, limit = scope.state, scope.journal, scope.state.limits.seconds
     if limit is not None and state.seconds >= limit:
         return steps.out_of_time(state)
     halt, running = asyncio.timeout(None if limit is None else limit - state.seconds), True
+    event_loop = asyncio.get_running_loop()
 
-    def cut_in() -> None:
-        if running and not halt.expired():
+    def cut_in(finish: Finish | None = None) -> None:
+        # Running out of money is no reason to leave the outcome of a write unknown.
+        if running and not halt.expired() and (not finish or finish.reason != "usd" or calls.can_be_cut_short):
             halt.reschedule(0)
 
-    on_cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, cut_in)
-    journal.writer.watch(journal.run_id, on_cancel)
+    unwatch = journal.watch(cut_in)
     try:
-        async with halt:
-            return await _steps(scope, calls)
+        with scope.node.listening(lambda finish: event_loop.call_soon_threadsafe(cut_in, finish)):
+            async with halt:
+                return await _steps(scope, calls)
     except TimeoutError:
         if not halt.expired():
             raise
     finally:
         running = False
-        journal.writer.unwatch(journal.run_id, on_cancel)
-        calls.drop_reads()
+        unwatch()
+        await calls.wind_down()
     await journal.read_inbox()
-    return steps.cancelled(state) if state.cancelled else steps.out_of_time(state)
+    return steps.cancelled(state) if state.cancelled else scope.node.halted() or steps.out_of_time(state)
 
 
 def account_for_crash(journal: Journal) -> None:

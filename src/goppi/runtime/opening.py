@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from goppi.claude.failures import Retries
@@ -11,24 +11,65 @@ from goppi.claude.prices import Pricer, Rates
 from goppi.claude.request import Template
 from goppi.claude.transport import Transport
 from goppi.core import effects, events
-from goppi.core.entries import Answered, Asked, Base, Ended, Entry, Replied, Resumed, Started, decode_setup
+from goppi.core.entries import (
+    Answered,
+    Asked,
+    Base,
+    Cancelled,
+    Ended,
+    Entry,
+    Replied,
+    Resumed,
+    Spawned,
+    Started,
+    decode_setup,
+)
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run
 from goppi.core.state import State
-from goppi.core.values import Json, digest
-from goppi.runtime import loop
+from goppi.core.values import Json, digest, text_block
+from goppi.runtime import groups, loop, renewal
+from goppi.runtime.definition import Definition
+from goppi.runtime.groups import Group
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.journal import Journal, open_journal
-from goppi.runtime.purse import Purse
-from goppi.runtime.scope import OnEvent, Scope, tell
+from goppi.runtime.scope import OnEvent, Scope, current_scope, tell
 from goppi.runtime.threads import call_user, in_thread
+from goppi.runtime.tree import Node
 from goppi.runtime.writer import Writer
+from goppi.store import trees
 from goppi.store.base import Stored
-from goppi.tools.output import OutputType
 from goppi.tools.tool import Tool
 
-MAX_ID_LENGTH = 200
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What a new run is to do."""
+
+    prompt: list[Json]
+    run_id: str | None = None
+    after: str | None = None
+    context: str | None = None
+    owner: str | None = None
+    past_effects: Iterable[str] = ()
+    tree_effects: Iterable[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Occasion:
+    """What comes with one advance of a run, and is not stored."""
+
+    deps: Any = None
+    on_event: OnEvent | None = None
+    limits: Json = field(default_factory=dict)  # Changes.
+    parent: Node | None = None
+    spawned: Spawned | None = None
+    only_store: bool = False  # Leave a new run for whoever resumes it.
+
+
+def new_id(prefix: str = "run") -> str:
+    return f"{prefix}_{os.urandom(8).hex()}"
 
 
 @dataclass(frozen=True)
@@ -36,9 +77,7 @@ class Engine:
     """An agent, as the runtime needs it."""
 
     name: str
-    template: Template
-    tools: dict[str, Tool[..., Any]]
-    output: OutputType | None
+    definition: Definition
     limits: Limits
     hooks: HookChain
     retries: Retries
@@ -48,106 +87,133 @@ class Engine:
     writer: Writer
     transport: Transport
 
-    async def start(
-        self,
-        prompt: list[Json],
-        *,
-        run_id: str | None,
-        after: str | None,
-        context: str | None,
-        deps: Any,
-        owner: str | None,
-        on_event: OnEvent | None,
-    ) -> Run[Any]:
-        prompt, context = self.transport.redact([prompt, context])
-        if run_id is not None and (stored := await self._existing(run_id)):
-            started = stored.entries[0]
-            assert isinstance(started, Started)
+    async def start(self, task: Task, occasion: Occasion, *, same_context: bool = False) -> Run[Any]:
+        """A run with the task's id that exists is resumed or returned."""
+        prompt, context = self.transport.redact([task.prompt, task.context])
+        task = replace(task, prompt=prompt, context=context)
+        if task.run_id is not None and (stored := await self._existing(task.run_id)):
+            started = stored.started
             base = started.base.run_id if started.base else None
-            if digest(started.prompt) != digest(prompt) or base != after:
-                raise Conflict(f"Run {run_id} exists with another prompt; use a new run_id, or resume it by its id.")
-            return await self._take_up(stored, run_id, None, deps, on_event)
-        state, base_run = State(), None
-        if after is not None:
-            stored = await in_thread(self.writer.store.load, after)
-            state = await in_thread(State, stored.inherited + stored.entries)
-            if stored.held or state.status == "waiting":
-                remedy = "wait for it" if stored.held else "decide its calls and resume it"
-                raise Conflict(f"Run {after} has not ended; {remedy}, or cancel it, before you continue from it.")
-            base_run, owner = Base(after, len(stored.entries)), owner or state.started.owner
-            for message in stored.inbox.values():  # So that a denial or a settlement reaches the model.
-                state.apply(message)
-        return await self._begin(state, base_run, prompt, run_id, context, deps, owner, on_event)
+            if digest(started.prompt) != digest(prompt) or base != task.after:
+                raise Conflict(
+                    f"Run {task.run_id} exists with another prompt; use a new run_id, or resume it by its id."
+                )
+            if same_context and started.context != context:
+                raise Conflict(
+                    f"Run {task.run_id} has this prompt but another context=, and its agent has effects that must not "
+                    "repeat. Pass the same context (take the time from a workflow's step), or use a new id."
+                )
+            return await self._take_up(stored, occasion)
+        if task.after is None:
+            return await self._begin(State(), None, task, occasion)
+        stored = await in_thread(self._load_conversation, task.after)
+        state = await in_thread(State, stored.inherited + stored.entries)
+        if stored.held or state.status == "waiting":
+            remedy = "wait for it" if stored.held else "decide its calls and resume it"
+            raise Conflict(f"Run {task.after} has not ended; {remedy}, or cancel it, before you continue from it.")
+        for message in stored.inbox.values():  # So that a denial or a settlement reaches the model.
+            state.apply(message)
+        await in_thread(trees.catch_up, self.writer.store, state)
+        task = replace(task, owner=task.owner or state.started.owner)
+        return await self._begin(state, Base(stored.started.run_id, len(stored.entries)), task, occasion)
 
-    async def fork(
-        self, run_id: str, turn: int, prompt: list[Json], *, deps: Any, on_event: OnEvent | None
-    ) -> Run[Any]:
-        stored = await in_thread(self.writer.store.load, run_id)
+    async def start_in(self, group: Group, task: Task, occasion: Occasion) -> Run[Any]:
+        """An agent that only reads runs again if anything about it has changed. One with effects never does."""
+        definition, matched = self.definition, task.run_id is None
+        if matched:
+            changeable = [definition.template.digest, task.context] if definition.only_reads else None
+            key = group.key(self.name, task.prompt, task.after, task.owner, changeable)
+            # What a tool starts is no step: a resumed run makes only some of its calls again, in another order.
+            in_a_tool = group.node.journal.state.started.kind == "workflow" and current_scope.get()
+            task = replace(task, run_id=f"{group.run_id}.{os.urandom(8).hex() if in_a_tool else key}")
+        occasion = replace(occasion, parent=group.node, limits=group.limits_for_each())
+        return await self.start(task, occasion, same_context=matched)
+
+    async def start_below(self, parent: Scope, spawned: Spawned) -> Run[Any]:
+        assert spawned.input
+        state = parent.state
+        task = Task(
+            [text_block(spawned.input["task"])],
+            spawned.child,
+            owner=state.started.owner,
+            past_effects=sorted(state.forked_effects),
+            tree_effects=() if self.definition.only_reads else sorted(state.repeats.effects),
+        )
+        deps = None if self.make_deps else parent.deps
+        return await self.start(task, Occasion(deps, parent=parent.node, spawned=spawned))
+
+    async def fork(self, run_id: str, turn: int, prompt: list[Json], occasion: Occasion) -> Run[Any]:
+        stored = await in_thread(self._load_conversation, run_id)
         length = _length_through(stored, turn, run_id)
         source = await in_thread(stored.state)
-        if source.started.needs_deps and deps is None and not self.make_deps:
+        await in_thread(trees.catch_up, self.writer.store, source)
+        if source.started.needs_deps and occasion.deps is None and not self.make_deps:
             raise SetupError(f"Run {run_id} was begun with deps; pass deps= to fork it.")
         state = await in_thread(State, stored.inherited + stored.entries[:length])
-        base, past = Base(run_id, length, fork=True), sorted(source.repeats.effects)
-        prompt = self.transport.redact(prompt)
-        return await self._begin(state, base, prompt, None, None, deps, source.started.owner, on_event, past)
+        past = sorted(source.repeats.effects)
+        task = Task(self.transport.redact(prompt), owner=source.started.owner, past_effects=past)
+        return await self._begin(state, Base(run_id, length, fork=True), task, occasion)
 
-    async def resume(self, run_id: str, *, limits: Limits | None, deps: Any, on_event: OnEvent | None) -> Run[Any]:
-        return await self._take_up(await in_thread(self.writer.store.load, run_id), run_id, limits, deps, on_event)
+    async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:
+        return await self._take_up(await in_thread(self.writer.store.load, run_id), occasion)
 
-    async def _take_up(
-        self, stored: Stored, run_id: str, limits: Limits | None, deps: Any, on_event: OnEvent | None
-    ) -> Run[Any]:
+    async def _take_up(self, stored: Stored, occasion: Occasion) -> Run[Any]:
+        started, last = stored.started, stored.entries[-1]
+        if started.kind != "agent":
+            raise Conflict(f"{started.run_id} is a {started.kind}; continue it by running it again with that id.")
+        if started.agent != self.name:
+            raise Conflict(f"Run {started.run_id} belongs to the agent {started.agent!r}, not to {self.name!r}.")
+        # A subagent that was itself cancelled stays so: its parent is told.
+        called_off = occasion.spawned and any(isinstance(entry, Cancelled) for entry in stored.entries)
+        is_final = isinstance(last, Ended) and (last.status == "done" or (called_off and last.reason == "cancelled"))
+        if is_final or occasion.only_store:  # Any number may read it at once.
+            return await self._as_it_is(started.run_id, occasion)
+        if occasion.spawned or not started.parent:
+            return await self._continue(started.run_id, occasion)
+        async with groups.above(self.writer, started, occasion.parent) as parent:
+            return await self._continue(started.run_id, replace(occasion, parent=parent))
+
+    async def _as_it_is(self, run_id: str, occasion: Occasion) -> Run[Any]:
+        output = self.definition.output
+        run = await in_thread(trees.load_run, self.writer.store, run_id, output.parse if output else None)
+        tell(occasion.on_event, events.End(run))
+        return run
+
+    async def _continue(self, run_id: str, occasion: Occasion) -> Run[Any]:
         async with open_journal(self.writer, run_id) as journal:
-            last = stored.entries[-1]
-            if isinstance(last, Ended) and last.status == "done":  # It is final, so any number may read it at once.
-                state = await in_thread(stored.state)
-            else:
-                await journal.claim()
-                state = journal.state
-            if state.started.agent != self.name:
-                raise Conflict(f"Run {run_id} belongs to the agent {state.started.agent!r}, not to {self.name!r}.")
+            await journal.claim()
+            state, template = journal.state, self.definition.template
             if state.status == "done":
-                run = state.snapshot(self.output.parse if self.output else None)
-                tell(on_event, events.End(run))
-                return run
-            template = self.template
+                return await self._as_it_is(run_id, occasion)
             if state.setup != template.digest:
                 template = Template(decode_setup(await in_thread(self.writer.store.blob, state.setup)))
             tools = self._tools_for(template, state)
-            deps = await self._deps(deps, state.started.owner)
+            deps = await self._deps(occasion.deps, state.started.owner)
             if state.started.needs_deps and deps is None:
                 raise SetupError(f"Run {run_id} was begun with deps, which are never stored; pass deps= again.")
             loop.account_for_crash(journal)
             if not state.cancelled:  # Else a cancel arrived just as the last holder let go, and still counts.
-                journal.record(Resumed(time.time(), limits.given if limits else {}))
-            return await self._advance(journal, template, tools, deps, on_event)
+                journal.record(Resumed(time.time(), occasion.limits))
+            return await self._advance(journal, template, tools, deps, occasion)
 
     async def _existing(self, run_id: str) -> Stored | None:
-        if not (isinstance(run_id, str) and 0 < len(run_id) <= MAX_ID_LENGTH and run_id.isprintable()):
-            raise SetupError(f"run_id={run_id!r:.80}: give 1 to {MAX_ID_LENGTH} printable characters")
         try:
             return await in_thread(self.writer.store.load, run_id)
         except NotFound:
             return None
 
-    async def _begin(
-        self,
-        state: State,
-        base: Base | None,
-        prompt: list[Json],
-        run_id: str | None,
-        context: str | None,
-        deps: Any,
-        owner: str | None,
-        on_event: OnEvent | None,
-        past_effects: list[str] | None = None,
-    ) -> Run[Any]:
-        template, now = self.template, time.time()
-        deps = await self._deps(deps, owner)
-        async with open_journal(self.writer, run_id or f"run_{os.urandom(8).hex()}") as journal:
+    def _load_conversation(self, run_id: str) -> Stored:
+        stored = self.writer.store.load(run_id)
+        if stored.started.kind != "agent":
+            raise SetupError(f"{run_id} is a {stored.started.kind}, which has no conversation; give one of its runs.")
+        return stored
+
+    async def _begin(self, state: State, base: Base | None, task: Task, occasion: Occasion) -> Run[Any]:
+        template = self.definition.template
+        deps, now = await self._deps(occasion.deps, task.owner), time.time()
+        async with open_journal(self.writer, task.run_id or new_id()) as journal:
             journal.state = state
-            journal.attach(template)
+            journal.attach(template.digest, template.encoded)
             journal.record(
                 Started(
                     now,
@@ -155,34 +221,39 @@ class Engine:
                     self.name,
                     template.setup.model,
                     template.digest,
-                    self.limits.to_dict(),
-                    prompt,
-                    context,
+                    self.limits.to_dict() | occasion.limits,
+                    task.prompt,
+                    task.context,
                     base,
                     drops_thinking=base is not None and state.setup != template.digest,
-                    past_effects=past_effects or [],
+                    past_effects=list(task.past_effects),
                     needs_deps=deps is not None,
-                    owner=owner,
+                    owner=task.owner,
                     source=self.source,
+                    parent=occasion.parent.journal.run_id if occasion.parent else None,
+                    tree_effects=list(task.tree_effects),
                 )
             )
             for call in state.open_calls():  # Every call needs a result, or no request is valid again.
                 answer = effects.abandoned(call)
                 journal.record(Answered(now, call.id, answer.outcome, answer.content, call.effect))
-            return await self._advance(journal, template, self.tools, deps, on_event)
+            if occasion.only_store:
+                await journal.commit(durable=True, release=True)
+                return state.snapshot()
+            return await self._advance(journal, template, self.definition.tools, deps, occasion)
 
     async def _deps(self, given: Any, owner: str | None) -> Any:
         return await call_user(self.make_deps, owner) if given is None and self.make_deps else given
 
     def _tools_for(self, template: Template, state: State) -> dict[str, Tool[..., Any]]:
         """A run keeps the tools that it began with. One that has changed since is as good as gone."""
-        if template is self.template:
-            return self.tools
-        schemas = template.setup.schemas
-        tools = {name: tool for name, tool in self.tools.items() if schemas.get(name) == tool.schema_digest}
+        if template is self.definition.template:
+            return self.definition.tools
+        schemas, today = template.setup.schemas, self.definition.tools
+        tools = {name: tool for name, tool in today.items() if schemas.get(name) == tool.schema_digest}
         for call in state.open_calls():
             if call.name in schemas and call.name not in tools and not effects.decided(call):
-                change = "has another schema now" if call.name in self.tools else "is gone"
+                change = "has another schema now" if call.name in today else "is gone"
                 raise SetupError(
                     f"Run {state.started.run_id} has a pending call of {call.name}, which {change}, so nothing was "
                     "run. Restore the tool, or deny the call, or cancel the run and continue with after=."
@@ -190,23 +261,25 @@ class Engine:
         return tools
 
     async def _advance(
-        self,
-        journal: Journal,
-        template: Template,
-        tools: dict[str, Tool[..., Any]],
-        deps: Any,
-        on_event: OnEvent | None,
+        self, journal: Journal, template: Template, tools: dict[str, Tool[..., Any]], deps: Any, occasion: Occasion
     ) -> Run[Any]:
-        state, model = journal.state, template.setup.model
-        pricer = Pricer(model, self.rates if model == self.template.setup.model else None)
-        purse = Purse(state.limits.usd, state.cost + state.held)
-        output = self.output if template.setup.typed else None
-        return await loop.advance(
-            Scope(
-                journal, state, template, self.transport, pricer, purse, self.retries,
-                tools, output, self.hooks, deps, on_event,
+        setup, definition = template.setup, self.definition
+        pricer = Pricer(setup.model, self.rates if setup.model == definition.template.setup.model else None)
+        long_waits = False
+        if setup.markers and (definition.may_wait or (tools and not template.can_renew)):
+            long_waits = await renewal.expects_long_waits(
+                journal.store, self.name, pricer, can_renew=template.can_renew
             )
+        node = Node(journal, occasion.parent)
+        await node.open(occasion.spawned)
+        scope = Scope(
+            journal, journal.state, template, self.transport, pricer, node, self.retries,
+            tools, definition.output if setup.typed else None, self.hooks, deps, occasion.on_event, long_waits,
         )  # fmt: skip
+        try:
+            return await loop.advance(scope)
+        finally:
+            await node.close()
 
 
 def _length_through(stored: Stored, turn: int, run_id: str) -> int:

@@ -1,36 +1,60 @@
-"""Money is set aside before a request is sent, and settled afterwards."""
+"""Money is set aside before a request is sent, and settled afterwards, in a run's purse and in all above it."""
 
 import asyncio
+import threading
 
 from goppi.claude.request import Quote
+from goppi.runtime.threads import deliver
 
 
 class Purse:
-    """Requests that share a purse never reserve more, together, than its cap has left."""
+    """Requests under a purse never reserve more, together, than its cap has left. Any thread may use it."""
 
-    def __init__(self, cap: float | None, spent: float = 0) -> None:
+    def __init__(self, cap: float | None, spent: float = 0, parent: "Purse | None" = None) -> None:
         self.cap, self.spent = cap, spent
-        self._open: list[float] = []
-        self._settled: asyncio.Event | None = None
+        self._reserved, self._open = 0.0, 0
+        self._above: tuple[Purse, ...] = (parent, *parent._above) if parent else ()
+        self._lock: threading.Lock = parent._lock if parent else threading.Lock()
+        self._waiting: list[asyncio.Future[None]] = []
 
     def available(self) -> float:
-        return float("inf") if self.cap is None else self.cap - self.spent - sum(self._open)
+        return float("inf") if self.cap is None else self.cap - self.spent - self._reserved
+
+    def tightest(self) -> "Purse":
+        return min((self, *self._above), key=Purse.available) if self._above else self
 
     async def reserve(self, quote: Quote, max_tokens: int) -> int:
         """The `max_tokens` for which money is now set aside, or zero if there is too little."""
-        # Most of a reservation comes back, so waiting beats cutting the reply short.
-        while quote.total(max_tokens) > self.available() and self._open:
-            self._settled = self._settled or asyncio.Event()
-            await self._settled.wait()
-        if quote.total(max_tokens) > self.available():
-            max_tokens = min(max_tokens, quote.fit(self.available()))
-        if max_tokens:
-            self._open.append(quote.total(max_tokens))
-        return max_tokens
+        while True:
+            with self._lock:
+                tightest = self.tightest()
+                fits = quote.total(max_tokens) <= tightest.available()
+                if fits or not tightest._open:
+                    max_tokens = max_tokens if fits else min(max_tokens, quote.fit(tightest.available()))
+                    if max_tokens:
+                        self._set_aside(quote.total(max_tokens))
+                    return max_tokens
+                # Most of a reservation comes back, so waiting beats cutting the reply short.
+                tightest._waiting.append(settled := asyncio.get_running_loop().create_future())
+            await settled
+
+    def reserve_now(self, dollars: float) -> bool:
+        with self._lock:
+            if fits := dollars <= self.tightest().available():
+                self._set_aside(dollars)
+            return fits
 
     def settle(self, reserved: float, cost: float) -> None:
-        self._open.remove(reserved)
-        self.spent += cost
-        if self._settled:
-            self._settled.set()
-            self._settled = None
+        with self._lock:
+            for purse in (self, *self._above):
+                purse._open -= 1
+                purse._reserved = purse._reserved - reserved if purse._open else 0
+                purse.spent += cost
+                waiting, purse._waiting = purse._waiting, []
+                for future in waiting:
+                    deliver(future, None)
+
+    def _set_aside(self, dollars: float) -> None:
+        for purse in (self, *self._above):
+            purse._open += 1
+            purse._reserved += dollars

@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +16,10 @@ from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.run import Run
 from goppi.core.state import State
-from goppi.core.values import digest
+from goppi.core.values import Json, digest
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.journal import Journal
-from goppi.runtime.purse import Purse
+from goppi.runtime.tree import Node
 from goppi.tools.context import Context
 from goppi.tools.output import OutputType
 from goppi.tools.tool import Tool
@@ -46,16 +48,26 @@ class Scope:
     template: Template
     transport: Transport
     pricer: Pricer
-    purse: Purse
+    node: Node
     retries: Retries
     tools: dict[str, Tool[..., Any]]  # Those that the run began with, and that still are as they were.
     output: OutputType | None
     hooks: HookChain
     deps: Any
     on_event: OnEvent | None
+    expects_long_waits: bool  # Going by the agent's recent runs.
+    last_stored_result: tuple[str, str] = ("", "")  # Its digest and text, since a model reads one several times.
+
+    def wants_one_hour(self) -> bool:
+        caches = self.template.setup.markers > 0
+        return caches and (self.expects_long_waits or self.state.cache.wants_one_hour(time.time()))
 
     def emit(self, event: Event) -> None:
         tell(self.on_event, event)
+
+    def tool(self, name: str, input: Json) -> Tool[..., Any] | None:
+        tool = self.tools.get(name)
+        return tool and tool.for_input(input)
 
     def context(self, idempotency_key: str = "") -> Context:
         return Context(self.deps, self.journal.run_id, idempotency_key, self.state.started.owner)
@@ -64,4 +76,7 @@ class Scope:
         return digest([self.journal.run_id, self.state.started.at, turn, call_id])
 
     def snapshot(self) -> Run[Any]:
-        return self.state.snapshot(self.output.parse if self.output else None)
+        return self.state.snapshot(self.output.parse if self.output else None, below=self.node.pending())
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("goppi_scope", default=None)

@@ -1,13 +1,12 @@
 """What the runtime needs of a store. Methods block; the runtime keeps them off the event loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
-from goppi.core.entries import Entry, Started, Status
-from goppi.core.run import Run
+from goppi.core.entries import Entry, Kind, Started, Status
 from goppi.core.state import State
 
 
@@ -24,6 +23,9 @@ class Summary(Struct, frozen=True):
     started_at: float
     updated_at: float
     prompt: str
+    kind: Kind
+    parent: str | None
+    owner: str | None
 
 
 @dataclass(slots=True)
@@ -50,12 +52,15 @@ class Stored:
     inbox: dict[str, Entry]
     held: bool  # A live process is advancing it.
 
+    @property
+    def started(self) -> Started:
+        first = self.entries[0]
+        assert isinstance(first, Started)
+        return first
+
     def state(self) -> State:
         """As it will be once the inbox has been taken."""
         return State([*self.inherited, *self.entries, *self.inbox.values()])
-
-    def snapshot(self, parse: Callable[[str], Any] | None = None) -> Run[Any]:
-        return self.state().snapshot(parse, abandoned=not self.held)
 
 
 CANCEL = "cancel"  # How the inbox key of a cancel begins.
@@ -93,11 +98,19 @@ class Store(Protocol):
 
     def blob(self, digest: str) -> bytes: ...
 
-    def runs(self, *, agent: str | None = None, status: str | None = None) -> Iterator[Summary]:
-        """Newest first. A run whose holder died is given as stopped and interrupted."""
+    def runs(
+        self,
+        *,
+        agent: str | None = None,
+        status: str | None = None,
+        owner: str | None = None,
+        children: bool = False,
+        before: str | None = None,
+    ) -> Iterator[Summary]:
+        """Newest first, from the one after the run `before`. One whose holder died is stopped and interrupted."""
 
     def resolve(self, prefix: str) -> str:
         """The id of the one run that has it, or begins with it."""
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
-        """Delete for good these runs, or all that ended before a time and that no other run builds on."""
+        """Delete for good, each with its children, these runs or all that ended before a time and have no heir."""

@@ -24,10 +24,14 @@ MIGRATIONS: list[list[str]] = [
             started_at REAL NOT NULL,
             updated_at REAL NOT NULL,
             prompt TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            parent TEXT,
+            owner TEXT,
             base TEXT,
             holder TEXT
         )""",
         "CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL",
+        "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
         # position = runs.number << 24 | sequence number: one B-tree, so an append writes one page less.
         "CREATE TABLE entries (position INTEGER PRIMARY KEY, data BLOB NOT NULL)",
         "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",

@@ -15,7 +15,7 @@ import msgspec
 from goppi.core.entries import Entry, Started, decode_entry
 from goppi.core.errors import Conflict, NotFound, StoreError
 from goppi.core.values import encode, well_formed
-from goppi.store import presence, schema
+from goppi.store import presence, pruning, schema
 from goppi.store.base import CANCEL, Append, Stored, Summary
 from goppi.store.connection import Database
 
@@ -173,16 +173,27 @@ class SqliteStore:
         with self._database.reading() as db:
             row = db.execute("SELECT data FROM blobs WHERE digest = ?", (digest,)).fetchone()
         if not row:
-            raise NotFound(f"There is no setup {digest} in {self.location}; its run has been deleted.")
+            raise NotFound(f"There is no stored content {digest} in {self.location}; its run has been deleted.")
         return bytes(row[0])
 
-    def runs(self, *, agent: str | None = None, status: str | None = None) -> Iterator[Summary]:
+    def runs(
+        self,
+        *,
+        agent: str | None = None,
+        status: str | None = None,
+        owner: str | None = None,
+        children: bool = False,
+        before: str | None = None,
+    ) -> Iterator[Summary]:
         query = f"""{_LISTED} WHERE number < :below AND agent = coalesce(:agent, agent)
+            AND (:owner IS NULL OR owner = :owner) AND (:children OR parent IS NULL)
             AND status IN (coalesce(:status, status), 'running') ORDER BY number DESC LIMIT {_PAGE}"""
-        below = 1 << 62
+        filters = well_formed({"agent": agent, "status": status, "owner": owner, "children": children})
+        with self._database.reading() as db:
+            below = self._find(db, before)[0] if before else 1 << 62
         while True:
             with self._database.reading() as db:
-                rows = db.execute(query, well_formed({"below": below, "agent": agent, "status": status})).fetchall()
+                rows = db.execute(query, filters | {"below": below}).fetchall()
             yield from (run for row in rows if (run := self._summary(row)) and status in (None, run.status))
             if len(rows) < _PAGE:
                 return
@@ -213,20 +224,12 @@ class SqliteStore:
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         with self._database.writing(durable=True) as db:
-            named = {run_id: self._find(db, run_id) for run_id in run_ids}
-            old = db.execute(
-                "SELECT id, number, holder FROM runs WHERE updated_at < ? AND status != 'waiting'", [before]
+            for run_id in run_ids:
+                self._find(db, run_id)
+            doomed = pruning.choose(
+                lambda sql, *values: db.execute(sql, values), self._presence.is_alive, run_ids, before
             )
-            doomed = named | {run_id: (number, holder) for run_id, number, holder in old}
-            # Newest first: a run's heirs are newer than it is, so their fate is known by then.
-            for run_id, (_, holder) in sorted(doomed.items(), key=lambda item: -item[1][0]):
-                heirs = [h for (h,) in db.execute("SELECT id FROM runs WHERE base = ?", [run_id]) if h not in doomed]
-                if heirs or self._presence.is_alive(holder):
-                    if run_id in named:
-                        why = f"run {heirs[0]} builds on it; prune both" if heirs else "it is running; cancel it first"
-                        raise Conflict(f"Run {run_id} was not deleted: {why}.")
-                    del doomed[run_id]
-            numbers = [(number,) for number, _ in doomed.values()]
+            numbers = [(number,) for number in doomed.values()]
             spans = [_span(number, _MAX_ENTRIES) for (number,) in numbers]
             db.executemany("DELETE FROM entries WHERE position >= ? AND position < ?", spans)
             db.executemany("DELETE FROM inbox WHERE run = ?", numbers)
@@ -280,7 +283,7 @@ def _span(number: int, length: int) -> tuple[int, int]:
 
 
 def _size(append: Append) -> int:
-    return sum(map(len, append.entries))
+    return sum(map(len, append.entries)) + sum(map(len, append.blobs.values()))
 
 
 def _append(db: sqlite3.Connection, append: Append) -> bool:
@@ -318,9 +321,10 @@ def _create(db: sqlite3.Connection, append: Append, started: Started, prompt: st
     base = started.base.run_id if started.base else None
     if base and not db.execute("SELECT 1 FROM runs WHERE id = ?", (base,)).fetchone():
         raise Conflict(f"Run {base} has just been deleted.")
+    place = started.kind, started.parent, started.owner
     number = db.execute(
-        "INSERT INTO runs VALUES (NULL, ?, ?, ?, 'running', NULL, 0, 0, ?, ?, ?, ?, ?)",
-        (append.run_id, started.agent, started.model, started.at, started.at, prompt, base, append.token),
+        "INSERT INTO runs VALUES (NULL, ?, ?, ?, 'running', NULL, 0, 0, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (append.run_id, started.agent, started.model, started.at, started.at, prompt, *place, base, append.token),
     ).lastrowid
     assert number
     return number

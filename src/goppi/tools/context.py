@@ -25,5 +25,9 @@ class ToolError(Exception):
     """Raise it to give the model this message as an error result."""
 
 
+class OutcomeUnknown(ToolError):
+    """Raise it when a call may or may not have taken effect, as when a connection drops after the request."""
+
+
 class InvalidArguments(Exception):
     """The arguments do not match the tool's schema."""

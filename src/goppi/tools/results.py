@@ -17,7 +17,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Content, Json, encode, sendable, text_block, well_formed
 from goppi.tools.context import ToolError
 
-MAX_TEXT_CHARACTERS = 4_000_000  # More than any context window holds.
+MAX_TEXT_CHARACTERS = 100_000_000
 MAX_ITEMS = 1_000_000  # Of a lazy result, which may have no end.
 MAX_ERROR_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 5 * 2**20
@@ -124,7 +124,7 @@ def drained(value: Any) -> Any:
         return value.getvalue()
     if isinstance(value, io.RawIOBase | io.BufferedIOBase | io.TextIOBase):
         with value:
-            return value.read(MAX_DOCUMENT_BYTES + 1)  # Past every limit, so a cut one is refused.
+            return value.read(MAX_TEXT_CHARACTERS + 1)  # Past every limit, so a cut one is refused.
     return _few_enough(list(itertools.islice(value, MAX_ITEMS + 1))) if isinstance(value, Iterator) else value
 
 
@@ -151,6 +151,8 @@ def result_content(value: Any) -> Content:
     value = drained(value)
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
+        if len(data) > MAX_TEXT_CHARACTERS:
+            raise ToolError(f"it is over the limit of {MAX_TEXT_CHARACTERS:,} bytes; ask for less")
         is_pdf = data.startswith(b"%PDF-")
         value = Image(data) if _image_type(data) else Document(data) if is_pdf else data.decode("utf-8-sig", "replace")
     if isinstance(value, str):

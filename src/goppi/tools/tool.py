@@ -49,6 +49,8 @@ class Tool(Generic[P, R]):
         extra: More fields for the API's tool definition.
     """
 
+    hooked = True  # Whether `before_tool` and `after_tool` see its calls.
+
     def __init__(
         self,
         fn: Callable[P, R],

@@ -1,4 +1,4 @@
-"""An agent's tools together, and which of them the request's limits allow to be strict."""
+"""An agent's tools together: which of them are loaded, and which the request's limits allow to be strict."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -18,22 +18,43 @@ class Toolbox:
     """Sorted by name, so that the cached prefix does not depend on the order of a list."""
 
     def __init__(self, sources: Iterable[Any]) -> None:
+        sources = gather(sources)
         found = list(_flatten(sources))
         self.server_tools: list[Json] = [item for item in found if isinstance(item, dict)]
-        local = sorted((item for item in found if isinstance(item, Tool)), key=lambda tool: tool.name)
-        self.tools: dict[str, Tool[..., Any]] = {tool.name: tool for tool in local}
+        self.tools: dict[str, Tool[..., Any]] = {}
+        self.deferred: set[str] = set()
+        self._listed = {source.name for source in sources if isinstance(source, Tool)}
+        self.add(*(item for item in found if isinstance(item, Tool)))
+
+    def add(self, *tools: Tool[..., Any]) -> None:
+        local = sorted([*self.tools.values(), *tools], key=lambda tool: tool.name)
+        self.tools = {tool.name: tool for tool in local}
         seen: set[str] = set()
         for name in [tool.name for tool in local] + [item["name"] for item in self.server_tools if "name" in item]:
             if name in seen:
                 raise SetupError(f"Two tools are named {name}; give one another name=")
             seen.add(name)
 
+    def defer(self, most_loaded: int, pin: Iterable[str]) -> None:
+        """Loaded first are the pinned tools, then those that were listed one by one and not in a toolset."""
+        if isinstance(pin, str) or (pinned := set(pin)) - self.tools.keys():
+            raise SetupError(f"pin={pin!r:.200}: give a list of the names of this agent's tools")
+        chosen = {name: tool.extra.get("defer_loading") for name, tool in self.tools.items()}
+        pinned |= {name for name, tool in self.tools.items() if chosen[name] is False}
+        pinned |= {name for name, tool in self.tools.items() if tool.is_built_in and not chosen[name]}
+        free = [name for name in self.tools if name not in pinned and not chosen[name]]
+        free.sort(key=lambda name: name not in self._listed)
+        self.deferred = {name for name in chosen if chosen[name] and name not in pinned}
+        self.deferred.update(free[max(0, most_loaded - len(pinned)) :])
+
     def definitions(self, *, tools: int, optional: float, unions: float) -> list[Json]:
-        """Strict places go to tools that ask for one, then by how much harm a bad call can do, then by name."""
+        """Strict places go to tools that ask for one, then to loaded ones, then by the harm a bad call can do."""
         strict: dict[str, StrictSchema] = {}
         relaxed = []
         candidates = [tool for tool in self.tools.values() if tool.strict is not False and not tool.is_built_in]
-        for tool in sorted(candidates, key=lambda tool: (not tool.strict, _RISK[tool.effect])):
+        for tool in sorted(
+            candidates, key=lambda tool: (not tool.strict, tool.name in self.deferred, _RISK[tool.effect])
+        ):
             try:
                 form = strict_schema(tool.input_schema)
             except NotStrict as why:
@@ -48,26 +69,48 @@ class Toolbox:
         if relaxed:
             names = ", ".join(relaxed[:20]) + (f" and {len(relaxed) - 20} more" if len(relaxed) > 20 else "")
             log.warning("Past the model's limits for strict tools, so validated only locally: %s", names)
-        return self.server_tools + [
-            tool.definition() | ({"input_schema": strict[name].schema, "strict": True} if name in strict else {})
-            for name, tool in self.tools.items()
-        ]
+        definitions = list(self.server_tools)
+        for name, tool in sorted(self.tools.items(), key=lambda item: item[0] in self.deferred):
+            definition = {key: value for key, value in tool.definition().items() if key != "defer_loading"}
+            definition |= {"input_schema": strict[name].schema, "strict": True} if name in strict else {}
+            definitions.append(definition | {"defer_loading": True} if name in self.deferred else definition)
+        return definitions
 
 
-def _flatten(sources: Iterable[Any]) -> Iterator[Tool[..., Any] | Json]:
+def gather(sources: Iterable[Any]) -> list[Any]:
+    """Tools, server tools and lists of them, checked. A toolset that must connect first is left as it is."""
     if isinstance(sources, str | dict) or not isinstance(sources, Iterable):
         raise SetupError(f"tools= takes a list of tools, not {sources!r:.100}")
-    for source in sources:
-        if isinstance(source, dict):
-            if source.get("type", "custom") == "custom":
-                raise SetupError(
-                    f"Tool {source.get('name')} has no function; use Tool.from_definitions(definitions, executor)"
-                )
+    return [sources] if _connects(sources) else [_gathered(source) for source in sources]
+
+
+def connecting(gathered: list[Any]) -> list[Any]:
+    nested = [toolset for source in gathered if isinstance(source, list) for toolset in connecting(source)]
+    return [*filter(_connects, gathered), *nested]
+
+
+def _connects(source: object) -> bool:
+    return getattr(source, "connects", False) is True
+
+
+def _gathered(source: Any) -> Any:
+    if isinstance(source, dict):
+        if source.get("type", "custom") == "custom":
+            raise SetupError(
+                f"Tool {source.get('name')} has no function; use Tool.from_definitions(definitions, executor)"
+            )
+        return source
+    if isinstance(source, Iterable):  # A toolset.
+        return source if _connects(source) else gather(source)
+    tool = as_tool(source)
+    if needs_instance(tool.function):
+        raise SetupError(f"Tool {tool.name} is a method; take it from an instance, not from the class")
+    return tool
+
+
+def _flatten(gathered: Iterable[Any]) -> Iterator[Tool[..., Any] | Json]:
+    for source in gathered:
+        if isinstance(source, Tool | dict):
             yield source
-        elif isinstance(source, Iterable):  # A toolset.
-            yield from _flatten(source)
         else:
-            tool = as_tool(source)
-            if needs_instance(tool.function):
-                raise SetupError(f"Tool {tool.name} is a method; take it from an instance, not from the class")
-            yield tool
+            yield from _flatten(source)

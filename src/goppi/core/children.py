@@ -1,0 +1,26 @@
+"""What a run knows of its children."""
+
+from goppi.core.entries import Tallied, Usage
+
+
+class Children:
+    def __init__(self) -> None:
+        self.tallies: dict[str, Tallied | None] = {}  # In the order in which they began.
+        self.unfinished: dict[str, None] = {}  # Their own journals may be ahead of their tallies.
+        self.cost = self.held = 0.0
+        self.usage = Usage()
+        self.estimated = False
+
+    def spawn(self, child: str) -> None:
+        self.tallies.setdefault(child)
+        self.unfinished[child] = None
+
+    def tally(self, new: Tallied) -> None:
+        old = self.tallies.get(new.child) or Tallied(0, new.child, "running", 0)
+        self.tallies[new.child] = new
+        self.cost += new.cost - old.cost
+        self.held = max(0, self.held + new.held - old.held)
+        self.usage += new.usage - old.usage
+        self.estimated |= new.estimated
+        if new.status == "done":
+            self.unfinished.pop(new.child, None)

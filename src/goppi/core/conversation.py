@@ -1,0 +1,97 @@
+"""The messages that the model sees, how large they are, and the few ways in which they are ever rewritten."""
+
+from goppi.core import notes, sizes
+from goppi.core.entries import Compacted
+from goppi.core.history import History
+from goppi.core.replies import THINKING
+from goppi.core.values import Content, Json, text_block
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.history = History()
+        self.task: list[Json] = []  # The newest prompt with its context, which outlives any compaction.
+        self.task_position: int | None = None  # Its message, once it has been sent.
+        self.summarised = 0  # How many of the first messages stand for a compacted part.
+        self.has_server_summary = False
+        self.first_size: int | None = None  # As first reported since the last compaction.
+        self.size: int | None = None  # As last reported, if that was with today's setup.
+        self.task_tokens_dropped = 0  # Of this task's work, by summaries that the API's task budget cannot see.
+        self._unmeasured = 0  # A bound on what was added since, or is about to be.
+        self._unmeasured_tools = 0
+
+    def bound(self, setup_tokens: int, largest_deferred_tool: int) -> int:
+        """No fewer tokens than the next request has, apart from a note."""
+        known = setup_tokens if self.size is None else self.size
+        return known + self._unmeasured + self._unmeasured_tools * largest_deferred_tool
+
+    def begin(self, task: list[Json]) -> None:
+        if task:
+            self.task, self.task_position, self.task_tokens_dropped = task, None, 0
+            self.expect(sizes.blocks_bound(task), task)
+
+    def expect(self, tokens: int, content: Content) -> None:
+        """Count what the next user message will hold."""
+        self._unmeasured += tokens
+        self._unmeasured_tools += sizes.references(content)
+
+    def add_user(self, blocks: list[Json], note: str | None) -> None:
+        if self.task_position is None:
+            self.task_position = self.history.count
+        self.history.add("user", blocks)
+        self._unmeasured += sizes.result_bound(note) if note else 0
+
+    def add_reply(self, blocks: list[Json], size: int, output_tokens: int) -> None:
+        encoded = self.history.add("assistant", blocks) if blocks else 0
+        self.size, self._unmeasured, self._unmeasured_tools = size, max(0, encoded - output_tokens), 0
+        self.first_size = self.first_size or size
+
+    def forget_size(self) -> None:
+        self._unmeasured += self.size or 0
+        self.size = None
+
+    def drop_thinking(self) -> None:
+        self.history = self.history.without(lambda block: block["type"] in THINKING)
+
+    def drop_server_calls(self, ids: set[str]) -> None:
+        self.history = self.history.without(lambda block: block["type"] in THINKING or block.get("id") in ids)
+
+    def unbind(self) -> None:
+        """For another model or other tools: leave nothing that only the earlier ones can read."""
+        self.drop_thinking()
+        messages = self.history.messages()
+        if self.has_server_summary:
+            summary = text_block(notes.SUMMARY_OPENING + messages[0]["content"][0]["content"])
+            messages[0], self.has_server_summary = {"role": "user", "content": [summary]}, False
+        for result in _results(messages):
+            if sizes.references(result["content"]):
+                result["content"] = notes.UNLOADED
+        self.history = History(messages)
+
+    def will_restate_task(self, count: int) -> bool:
+        return self.task_position is not None and self.task_position < count
+
+    def compact(self, count: int, entry: Compacted) -> None:
+        restated = self.will_restate_task(count)
+        bridge = [text_block(entry.note), *(self.task if restated else ())]
+        self.has_server_summary = entry.summary["type"] == "compaction"
+        opening: list[Json]
+        if self.has_server_summary:
+            opening = [{"role": "assistant", "content": [entry.summary]}, {"role": "user", "content": bridge}]
+        else:
+            opening = [{"role": "user", "content": [entry.summary, *bridge]}]
+            self.task_tokens_dropped += max(0, (self.size or 0) - (self.first_size or 0)) * restated
+        kept = self.history.messages()[count:]
+        self.history, self.summarised = History(opening + kept), len(opening)
+        if not entry.keeps_thinking:
+            self.drop_thinking()
+        if self.task_position is not None:
+            self.task_position = len(opening) + (-1 if restated else self.task_position - count)
+        # What was unmeasured may still be unsent, so it stays counted.
+        self._unmeasured += sum(sizes.blocks_bound(message["content"]) for message in opening + kept)
+        self._unmeasured_tools += sum(sizes.references(result["content"]) for result in _results(kept))
+        self.size = self.first_size = None
+
+
+def _results(messages: list[Json]) -> list[Json]:
+    return [block for message in messages for block in message["content"] if block["type"] == "tool_result"]

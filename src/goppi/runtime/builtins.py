@@ -1,0 +1,82 @@
+"""The tools that goppi itself gives the model. They see only what belongs to the calling run."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+from goppi.claude.request import Template
+from goppi.core.values import Json
+from goppi.runtime.scope import current_scope
+from goppi.runtime.threads import in_thread
+from goppi.tools import excerpts
+from goppi.tools.context import ToolError
+from goppi.tools.tool import Tool
+
+_HITS = 5
+
+
+class BuiltIn(Tool[..., Any]):
+    """Hooks do not see it: it gives only what they have already let through, or the agent's own definitions."""
+
+    hooked = False
+
+    def __init__(self, fn: Any) -> None:
+        super().__init__(fn, effect="read", strict=False, result_tokens=None)
+
+
+async def read_stored_result(handle: str, search: str = "", offset: int = 0) -> str:
+    """Call this when a tool result was cut and you need more of it.
+
+    Args:
+        handle: From the cut result.
+        search: Literal text to find. Without it you get a page.
+        offset: The character to start from.
+    """
+    scope = current_scope.get()
+    assert scope
+    known = [digest for digest in scope.state.stored if digest[: excerpts.HANDLE_LENGTH] == handle.strip()]
+    if not known:
+        raise ToolError("No result of this conversation has that handle.")
+
+    def read() -> str:
+        digest, text = scope.last_stored_result
+        if digest != known[0]:
+            scope.last_stored_result = known[0], (text := scope.journal.store.blob(known[0]).decode())
+        return excerpts.search(text, search, offset) if search.strip() else excerpts.page(text, offset)
+
+    return await in_thread(read)
+
+
+async def search_tools(query: str) -> list[Json] | str:
+    """Many more tools exist than you can see. Call this to load them whenever none that you see fits the task.
+
+    Args:
+        query: A tool's name, or a few words for what it should do, in the language of the tools' descriptions.
+    """
+    scope = current_scope.get()
+    assert scope
+    names = await in_thread(lambda: _index(scope.template).search(query, _HITS))
+    found = [{"type": "tool_reference", "tool_name": name} for name in names if name in scope.tools]
+    return found or "No tool matches. Try other words, or another language."
+
+
+@lru_cache(maxsize=16)
+def _index(template: Template) -> Any:
+    from goppi.tools.search import TextIndex
+
+    return TextIndex((tool["name"], _words(tool)) for tool in template.deferred if "name" in tool)
+
+
+def _words(definition: Json) -> str:
+    parameters = definition.get("input_schema", {}).get("properties", {})
+    described = [p.get("description", "") for p in parameters.values() if isinstance(p, dict)]
+    return " ".join([definition.get("description", ""), *parameters, *map(str, described)])
+
+
+@cache
+def reader() -> BuiltIn:
+    return BuiltIn(read_stored_result)
+
+
+@cache
+def searcher() -> BuiltIn:
+    return BuiltIn(search_tools)

@@ -1,0 +1,121 @@
+"""A map or a workflow: a run that asks no model, and holds one cap and one trace for its children."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from goppi.core import steps
+from goppi.core.entries import Kind, Resumed, Started
+from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError
+from goppi.core.limits import Limits
+from goppi.core.run import RunError
+from goppi.core.steps import Finish
+from goppi.core.values import Json, digest
+from goppi.runtime import loop
+from goppi.runtime.journal import Journal, open_journal
+from goppi.runtime.threads import in_thread
+from goppi.runtime.tree import Node
+from goppi.runtime.writer import Writer
+
+_UNFINISHED = Finish("stopped", "unfinished", "some of its work is left; run it again with the same id.")
+
+
+class Group:
+    def __init__(self, node: Node) -> None:
+        self.node, self.writer, self.run_id = node, node.journal.writer, node.journal.run_id
+        self.finish: Finish | None = None  # How it ends, unless it is halted or waits.
+        self._occurrences: Counter[str] = Counter()
+
+    def key(self, *input: object) -> str:
+        """The same for the same input when the group runs again. Equal inputs are told apart by their order."""
+        self._occurrences[same := digest(input)] += 1
+        return digest([same, self._occurrences[same]])[:16]
+
+    def limits_for_each(self) -> Json:
+        """Dollars and seconds cap the whole. Turns and tokens have a meaning only for each run."""
+        given = self.node.journal.state.limits.given
+        return {name: given[name] for name in ("turns", "tokens") if given.get(name)}
+
+
+@asynccontextmanager
+async def open_group(
+    writer: Writer, run_id: str, kind: Kind, name: str, limits: Limits, parent: Node | None, owner: str | None = None
+) -> AsyncIterator[Group]:
+    """Begin the group, or go on with it under today's limits."""
+    whole = {"turns": None, "tokens": None, "usd": limits.usd, "seconds": limits.seconds} | limits.given
+    async with open_journal(writer, run_id) as journal:
+        try:
+            await journal.claim()
+        except NotFound:
+            above = parent.journal.run_id if parent else None
+            journal.record(Started(time.time(), run_id, name, "", "", whole, [], owner=owner, kind=kind, parent=above))
+        else:
+            started = journal.state.started
+            if (started.kind, started.agent) != (kind, name):
+                raise Conflict(f"The id {run_id} belongs to the {started.kind} {started.agent!r}; use another.")
+            journal.record(Resumed(time.time(), whole))
+        async with _held(journal, parent) as group:
+            yield group
+
+
+@asynccontextmanager
+async def above(writer: Writer, started: Started, open_now: Node | None) -> AsyncIterator[Node | None]:
+    """The groups over a run that is resumed by itself. They are reopened only if they have a cap to hold it to."""
+    held = {node.journal.run_id: node for node in open_now.lineage()} if open_now else {}
+    chain, run_id = [], started.run_id
+    while started.parent and started.parent not in held:
+        state = await in_thread(lambda parent: writer.store.load(parent).state(), started.parent)
+        if (started := state.started).kind == "agent":
+            raise SetupError(f"Run {run_id} is a subagent's; resume the run above it, {started.run_id}.")
+        chain.append((started.run_id, state.limits.usd is not None))
+    node = held.get(started.parent or "")
+    async with AsyncExitStack() as stack:
+        for group_id, _ in reversed(chain) if node or any(capped for _, capped in chain) else ():
+            journal = await stack.enter_async_context(open_journal(writer, group_id))
+            try:
+                await journal.claim()
+            except Conflict as conflict:
+                raise Conflict(f"{conflict} Run {run_id} is under its cap; resume it when that has ended.") from None
+            was_done = journal.state.status == "done"
+            journal.record(Resumed(time.time()))
+            group = await stack.enter_async_context(_held(journal, node))
+            node, group.finish = group.node, Finish("done") if was_done else _UNFINISHED
+        yield node
+
+
+@asynccontextmanager
+async def _held(journal: Journal, parent: Node | None) -> AsyncIterator[Group]:
+    node, state = Node(journal, parent), journal.state
+    await node.open()
+    await journal.commit()
+    group, cancel_came = Group(node), asyncio.Event()
+
+    async def halt_when_due() -> None:
+        with suppress(TimeoutError, GoppiError):
+            async with asyncio.timeout(state.limits.seconds and state.limits.seconds - state.seconds):
+                while not state.cancelled:
+                    await cancel_came.wait()
+                    cancel_came.clear()
+                    await journal.read_inbox()
+        if state.cancelled or state.limits.seconds:
+            node.stop(steps.cancelled(state) if state.cancelled else steps.out_of_time(state))
+
+    unwatch, watcher = journal.watch(cancel_came.set), asyncio.create_task(halt_when_due())
+    finish = steps.CUT_OFF
+    try:
+        yield group
+        finish = steps.WAITING if node.pending() else group.finish or Finish("done")
+    except RunError as error:
+        run = error.run
+        finish = steps.WAITING if run.status == "waiting" else Finish(run.status, run.reason, run.detail)
+        raise
+    except Exception as error:  # Its message is the user's, and may hold anything.
+        finish = Finish("failed", "error", f"its code raised {type(error).__name__}.")
+        raise
+    finally:
+        unwatch()
+        watcher.cancel()
+        await loop.end(journal, finish if finish.status == "done" else node.halted() or finish)
+        await node.close()

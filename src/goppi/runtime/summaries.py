@@ -1,0 +1,60 @@
+"""The request that compacts a conversation: the server's compaction where there is one, else a summary of our own."""
+
+import time
+from functools import partial
+
+from goppi.claude.stream import Reader
+from goppi.core import events, notes
+from goppi.core.compaction import Compact
+from goppi.core.entries import Asked, Broke, Compacted
+from goppi.core.steps import Finish
+from goppi.core.values import Json, text_block, text_of
+from goppi.runtime.attempts import Attempts
+from goppi.runtime.scope import Scope
+
+_SUMMARY_ROOM = 8_000
+
+
+async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | None:
+    state, template = scope.state, scope.template
+    server_can = template.server_can_compact and scope.transport.first_party
+    # Forbidding tools costs the cached history, so that is kept for a model that has called one regardless.
+    by_server, no_tools = server_can and not step.failures, step.failures > server_can
+    one_hour, was_cut = scope.wants_one_hour(), state.overflowed and state.reply
+    quote = template.quote(state, notes.COMPACT, scope.pricer, summary=no_tools or by_server, one_hour=one_hour)
+    if not (max_tokens := await scope.node.purse.reserve(quote, max(template.setup.max_tokens, _SUMMARY_ROOM))):
+        return scope.node.out_of_money()
+    asked = Asked(
+        time.time(), max_tokens, quote.total(max_tokens), notes.COMPACT, no_tools, one_hour, step.messages, by_server
+    )
+    reader, before = Reader(), len(state.compactions)
+    failure = await attempts.make(asked, quote, reader, partial(_compacted, scope, reader, asked))
+    await scope.journal.commit()
+    if len(state.compactions) > before:
+        scope.emit(events.Compaction(state.compactions[-1].cost))
+        if was_cut:
+            scope.emit(events.Retry(len(state.turns), "the reply filled the context window"))
+    return await attempts.recover(failure) if failure else None
+
+
+def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Compacted | Broke:
+    message, request_id = reader.message, reader.headers.get("request-id")
+    bill = scope.pricer.bill(message.get("usage") or {})
+    if (summary := _summary(message, by_server=asked.by_server)) is None:
+        error = f"the request for a summary gave none ({message['stop_reason']})"
+        cause = "too_long" if message["stop_reason"] == "model_context_window_exceeded" else "no_summary"
+        return Broke(time.time(), error, bill.usage, bill.cost, 0, seconds, request_id, cause)  # type: ignore[arg-type]
+    note = notes.TASK_FOLLOWS if scope.state.conversation.will_restate_task(asked.compacts) else notes.AFTER_SUMMARY
+    # Newer models bind thinking to the part that is gone. Older ones do not, and need it before a tool call.
+    keeps_thinking = scope.template.model.thinking == "budget"
+    return Compacted(time.time(), summary, note, keeps_thinking, bill.usage, bill.cost, seconds, request_id)
+
+
+def _summary(message: Json, *, by_server: bool) -> Json | None:
+    if by_server:
+        blocks = [block for block in message["content"] if block["type"] == "compaction" and block.get("content")]
+        whole = blocks and message["stop_reason"] == "compaction"
+        # A stream opens the block with null fields, which the API does not take back.
+        return {name: value for name, value in blocks[0].items() if value is not None} if whole else None
+    text = text_of(message["content"]).strip()
+    return text_block(notes.SUMMARY_OPENING + text) if text and message["stop_reason"] == "end_turn" else None

@@ -1,0 +1,141 @@
+"""Plain Python whose agent runs and steps share one trace and one cap, and are skipped once they have finished."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Self
+
+from goppi.core.entries import Stepped
+from goppi.core.errors import SetupError
+from goppi.core.limits import Limits
+from goppi.core.run import Run, check_id
+from goppi.core.values import decode, encode, well_formed
+from goppi.runtime import blocking
+from goppi.runtime.groups import Group, open_group
+from goppi.runtime.threads import call_user, in_thread
+from goppi.runtime.writer import Writer, writer_for
+from goppi.store.locations import open_store
+from goppi.store.trees import load_run
+
+_current: "ContextVar[Workflow | None]" = ContextVar("goppi_workflow", default=None)
+
+
+def current_workflow() -> "Workflow | None":
+    flow = _current.get()
+    return flow if flow and flow._active else None  # A task may outlive the block that made it.
+
+
+class Workflow:
+    """See `workflow`. Its journal lives on the background loop, so that sync and async code can both use it."""
+
+    def __init__(self, id: str, *, limits: Limits | None = None, store: str | os.PathLike[str] | None = None) -> None:
+        check_id(id)
+        if not isinstance(limits, Limits | None):
+            raise SetupError(f"limits={limits!r:.80}: give a Limits")
+        self.id, self._limits, self._store = id, limits or Limits(), store
+        self._lock, self._stack = threading.Lock(), AsyncExitStack()
+        self._opened: concurrent.futures.Future[Group] | None = None
+        self._active = False
+
+    def __enter__(self) -> Self:
+        if self._active:
+            raise SetupError(f"The workflow {self.id} is open already")
+        self._outer, self._opened, self._active = current_workflow(), None, True
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._leave()
+        blocking.wait_for(self._close(error))
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._leave()
+        await asyncio.shield(asyncio.wrap_future(blocking.submit(self._close(error))))
+
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`fn(*args, **kwargs)` in its JSON form, or what it gave when the workflow last got this far."""
+        if inspect.iscoroutinefunction(fn):
+            return blocking.wait_for(self.astep(name, fn, *args, **kwargs))
+        group, key, began = *blocking.wait_for(self._find(name, args, kwargs)), time.monotonic()
+        if done := group.node.journal.state.steps.get(key):
+            return decode(encode(done.value))
+        return blocking.wait_for(self._record(group, key, name, fn(*args, **kwargs), began))
+
+    async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        group, key, began = *await self._find(name, args, kwargs), time.monotonic()
+        if done := group.node.journal.state.steps.get(key):
+            return decode(encode(done.value))
+        return await self._record(group, key, name, await call_user(fn, *args, **kwargs), began)
+
+    @property
+    def run(self) -> Run[Any]:
+        """The workflow as a run: its status, its children, and their cost and pending calls."""
+        if self._opened is None:
+            raise SetupError(f"The workflow {self.id} has not run anything yet")
+        return load_run(self._opened.result().writer.store, self.id)
+
+    @property
+    def cost(self) -> float:
+        return self.run.cost if self._opened else 0
+
+    async def group(self, default: Callable[[], Writer]) -> Group:
+        """Opened on first use, so that a workflow with no `store=` can take that of its first agent."""
+        with self._lock:
+            self._opened = opened = self._opened or blocking.submit(self._open(default))
+        return opened.result() if opened.done() else await asyncio.shield(asyncio.wrap_future(opened))
+
+    async def _open(self, default: Callable[[], Writer]) -> Group:
+        choose = (lambda: writer_for(open_store(self._store))) if self._store else default
+        outer = self._outer and await self._outer.group(choose)
+        writer = outer.writer if outer else await in_thread(choose)
+        opening = open_group(writer, self.id, "workflow", "workflow", self._limits, outer.node if outer else None)
+        return await self._stack.enter_async_context(opening)
+
+    def _leave(self) -> None:
+        self._active = False
+        _current.reset(self._token)
+
+    async def _close(self, error: BaseException | None) -> None:
+        if self._opened:
+            await asyncio.gather(asyncio.wrap_future(self._opened), return_exceptions=True)
+        await self._stack.__aexit__(type(error) if error else None, error, error.__traceback__ if error else None)
+
+    async def _find(self, name: str, args: Any, kwargs: Any) -> tuple[Group, str]:
+        if not self._active:
+            raise SetupError(f"A step belongs inside `with workflow({self.id!r})`")
+        input = _as_json([args, kwargs], f"The arguments of the step {name!r}")
+        group = await self.group(lambda: writer_for(open_store()))
+        return group, group.key("step", name, input)
+
+    async def _record(self, group: Group, key: str, name: str, value: Any, began: float) -> Any:
+        value = _as_json(value, f"The step {name!r} ran, but its result")
+        seconds = round(time.monotonic() - began, 4)
+        await group.node.tell(Stepped(time.time(), key, well_formed(name), value, seconds), durable=True)
+        return decode(encode(value))
+
+
+def workflow(id: str, *, limits: Limits | None = None, store: str | os.PathLike[str] | None = None) -> Workflow:
+    """Use with `with` or `async with`. Runs inside it share its cap, $5 by default, and its store.
+
+    When it runs again with the same id, a run or `step` with the same input gives its stored result.
+    """
+    return Workflow(id, limits=limits, store=store)
+
+
+def _as_json(value: Any, what: str) -> Any:
+    from pydantic_core import PydanticSerializationError, to_json
+
+    try:
+        return decode(to_json(well_formed(value), inf_nan_mode="strings"))
+    except (PydanticSerializationError, ValueError) as error:
+        raise SetupError(f"{what} cannot be stored as JSON: {error}") from None

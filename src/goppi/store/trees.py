@@ -1,0 +1,66 @@
+"""A run with its children, each as its own journal has it now."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from goppi.core.entries import Tallied
+from goppi.core.errors import NotFound
+from goppi.core.run import Call, Run
+from goppi.core.state import State
+from goppi.store.base import Store
+
+
+def load_run(store: Store, run_id: str, parse: Callable[[str], Any] | None = None) -> Run[Any]:
+    stored = store.load(run_id)
+    state = stored.state()
+    return state.snapshot(parse, abandoned=not stored.held, below=catch_up(store, state))
+
+
+def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
+    """The run, and then every run below it, depth first."""
+    yield (run := load_run(store, run_id))
+    for child in run.children:
+        with suppress(NotFound):
+            yield from runs_in(store, child)
+
+
+def look_below(store: Store, state: State, now: float) -> tuple[list[Tallied], dict[str, list[Call]]]:
+    """Fresh tallies for the unfinished children, and the calls that wait in each one's tree."""
+    tallies, pending = [], {}
+    for child in _unfinished_children(store, state):
+        below = catch_up(store, child)
+        tallies.append(child.tally(now, with_effects=state.started.kind == "agent"))
+        pending[child.started.run_id] = pending_in(child, below)
+    return tallies, pending
+
+
+def pending_in(child: State, below: list[Call]) -> list[Call]:
+    """A child's pending calls, as its parent shows them."""
+    if child.ended and child.ended.reason == "cancelled":
+        return []
+    own = [call for call in child.calls.values() if call.needs]
+    return [msgspec.structs.replace(call, run_id=child.started.run_id) for call in own] + below
+
+
+def walk(store: Store, state: State) -> Iterator[State]:
+    """The run, and then every unfinished run below it."""
+    yield state
+    for child in _unfinished_children(store, state):
+        yield from walk(store, child)
+
+
+def catch_up(store: Store, state: State) -> list[Call]:
+    """Bring the state up to date with its children, and give their pending calls."""
+    tallies, pending = look_below(store, state, state.last_at)
+    for tally in tallies:
+        state.apply(tally)
+    return [call for calls in pending.values() for call in calls]
+
+
+def _unfinished_children(store: Store, state: State) -> Iterator[State]:
+    for child in list(state.children.unfinished):
+        with suppress(NotFound):  # It was announced, and the process ended before it began.
+            yield store.load(child).state()

@@ -1,0 +1,67 @@
+"""A large result is stored whole. The model gets its two ends, and can page and search the rest."""
+
+import re
+
+from goppi.core import sizes
+from goppi.core.values import Content, as_blocks, text_block
+from goppi.tools.context import ToolError
+
+READER = "read_stored_result"
+HANDLE_LENGTH = 10
+SMALLEST_EXCERPTED = 2_000  # Tokens; the excerpt of anything smaller would save little.
+_START_TOKENS, _END_TOKENS, _PAGE_TOKENS = 700, 300, 4_000
+_MATCHES, _AROUND = 10, 160
+
+
+def text_in(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(b["text"] for b in content if b["type"] == "text")
+
+
+def excerpt(content: Content, text: str, digest: str, most_tokens: int) -> Content:
+    """`content` with its text cut down to its two ends. Media stay."""
+    share = min(1, most_tokens / SMALLEST_EXCERPTED)
+    start = _first(text, int(_START_TOKENS * share))
+    end = _first(text[: -4 * _END_TOKENS - 1 : -1], int(_END_TOKENS * share))[::-1]
+    lines = text.count("\n") + 1
+    shown = (
+        f"{start}\n\n[... Only the start and the end are shown, of {len(text):,} characters in {lines:,} lines "
+        f'(about {sizes.estimate(text):,} tokens). Call {READER} with handle "{digest[:HANDLE_LENGTH]}" to search '
+        f"the whole result, or to read on from offset {len(start)}. ...]\n\n{end}"
+    )
+    media = [block for block in as_blocks(content) if block["type"] != "text"]
+    return [text_block(shown), *media] if media else shown
+
+
+def page(text: str, offset: int) -> str:
+    _check(text, offset)
+    part = _first(text[offset : offset + 4 * _PAGE_TOKENS], _PAGE_TOKENS)
+    stop = offset + len(part)
+    rest = f"Read on from offset {stop}." if stop < len(text) else "That is the end."
+    return f"{part}\n\n[Characters {offset} to {stop} of {len(text)}. {rest}]"
+
+
+def search(text: str, phrase: str, offset: int) -> str:
+    """Literal, but for case and the kind of white space: a model's regular expression could run for ever."""
+    _check(text, offset)
+    pattern = re.compile(r"\s+".join(map(re.escape, phrase.split())), re.IGNORECASE)
+    found: list[str] = []
+    while len(found) < _MATCHES and (match := pattern.search(text, offset)):
+        start, offset = max(0, match.start() - _AROUND), match.start() + min(len(match[0]), _AROUND) + _AROUND
+        found.append(f"[offset {start}] {text[start:offset]}")
+        offset = max(match.start() + 1, offset - len(phrase))  # So that a match which is cut off here is shown next.
+    if not found:
+        return f"{phrase[:200]!r} does not occur. The search is for literal text; try a shorter phrase."
+    more = [f"[There are more matches: search again from offset {offset}.]"] if pattern.search(text, offset) else []
+    return "\n\n".join(found + more)
+
+
+def _check(text: str, offset: int) -> None:
+    if not 0 <= offset < len(text):
+        raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
+
+
+def _first(text: str, tokens: int) -> str:
+    part = text[: 4 * tokens]
+    while (size := sizes.estimate(part)) > tokens:
+        part = part[: len(part) * tokens // size]
+    return part
