@@ -1,5 +1,8 @@
 """The errors that goppi raises on purpose. Each message is one line that says what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class GoppiError(Exception):
     """The base of them all."""
@@ -19,3 +22,12 @@ class NotFound(GoppiError, LookupError):
 
 class Conflict(GoppiError):
     """Someone else advances the run or made the decision, or the run's state forbids the action."""
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Put round the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(f"{what} needs {error.name}: pip install 'goppi[{extra}]'") from None
