@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from goppi.core.entries import Entry, Kind, Started, Status
+from goppi.core.entries import Entry, Kind, Started, Status, Usage
 from goppi.core.state import State
 
 
@@ -26,6 +26,18 @@ class Summary(Struct, frozen=True):
     kind: Kind
     parent: str | None
     owner: str | None
+
+
+class Spend(Struct, frozen=True):
+    """A sum of the charges of many runs."""
+
+    day: int  # Since the epoch, in UTC.
+    agent: str
+    model: str
+    item: str
+    usage: Usage
+    cost: float
+    saved: float
 
 
 @dataclass(slots=True)
@@ -106,8 +118,28 @@ class Store(Protocol):
         owner: str | None = None,
         children: bool = False,
         before: str | None = None,
+        text: str | None = None,
     ) -> Iterator[Summary]:
-        """Newest first, from the one after the run `before`. One whose holder died is stopped and interrupted."""
+        """Newest first, from the one after the run `before`. One whose holder died is stopped and interrupted.
+
+        Each word of `text` must be in the run's own prompt, replies, tool names, arguments or results.
+        """
+
+    def index(self) -> None:
+        """Bring the search index up to date. A search does so itself; calling this early spares it the wait."""
+
+    def spending(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        agent: str | None = None,
+        owner: str | None = None,
+    ) -> list[Spend]:
+        """By whole UTC days: from the one that has `since` to the last that begins before `until`. Oldest first."""
+
+    def costliest(self, limit: int, since: float | None = None, agent: str | None = None) -> list[Summary]:
+        """Of the runs that have no parent, and were last active at `since` or later."""
 
     def resolve(self, prefix: str) -> str:
         """The id of the one run that has it, or begins with it."""

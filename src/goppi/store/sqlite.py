@@ -12,11 +12,12 @@ from typing import Any
 
 import msgspec
 
-from goppi.core.entries import Entry, Started, decode_entry
+from goppi.core.entries import Entry, Started, Usage, decode_entry
 from goppi.core.errors import Conflict, NotFound, StoreError
+from goppi.core.terms import terms
 from goppi.core.values import encode, well_formed
 from goppi.store import presence, pruning, schema
-from goppi.store.base import CANCEL, Append, Stored, Summary
+from goppi.store.base import CANCEL, Append, Spend, Stored, Summary
 from goppi.store.connection import Database
 
 _SEQ_BITS = 24
@@ -184,7 +185,13 @@ class SqliteStore:
         owner: str | None = None,
         children: bool = False,
         before: str | None = None,
+        text: str | None = None,
     ) -> Iterator[Summary]:
+        if text:
+            for run in self.runs(agent=agent, status=status, owner=owner, children=children, before=before):
+                if set(terms(text).split()) <= set(terms(encode(self.load(run.id).entries).decode()).split()):
+                    yield run
+            return
         query = f"""{_LISTED} WHERE number < :below AND agent = coalesce(:agent, agent)
             AND (:owner IS NULL OR owner = :owner) AND (:children OR parent IS NULL)
             AND status IN (coalesce(:status, status), 'running') ORDER BY number DESC LIMIT {_PAGE}"""
@@ -198,6 +205,31 @@ class SqliteStore:
             if len(rows) < _PAGE:
                 return
             below = rows[-1][0]
+
+    def index(self) -> None:
+        pass
+
+    def spending(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        agent: str | None = None,
+        owner: str | None = None,
+    ) -> list[Spend]:
+        from goppi.core.charges import charges
+
+        sums: dict[tuple[int, str, str, str], tuple[Usage, float, float]] = {}
+        for run in self.runs(agent=agent, owner=owner, children=True):
+            for c in charges(self.load(run.id).state()):
+                if (since is None or c.day >= since // 86400) and (until is None or c.day * 86400 < until):
+                    usage, cost, saved = sums.get(key := (c.day, run.agent, c.model, c.item), (Usage(), 0, 0))
+                    sums[key] = usage + c.usage, cost + c.cost, saved + c.saved
+        return [Spend(*key, *sums[key]) for key in sorted(sums)]
+
+    def costliest(self, limit: int, since: float | None = None, agent: str | None = None) -> list[Summary]:
+        runs = [run for run in self.runs(agent=agent) if run.updated_at >= (since or 0)]
+        return sorted(runs, key=lambda run: -run.cost)[:limit]
 
     def _summary(self, row: tuple[Any, ...] | None) -> Summary | None:
         while row:
