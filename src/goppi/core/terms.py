@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _SYLLABIC = "가-힣ぁ-ヺー一-鿿"
 _WORDS = re.compile(rf"([{_SYLLABIC}]+)|([^\W\d_{_SYLLABIC}]+|\d+)")
 # Before the D of `getDoc` and of `PDFDoc`, but not inside `PDFs`.
-_HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s\b)[a-z])")
+HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s\b)[a-z])")
 # Particles and endings are the same in unrelated words, so pairs of syllables are not taken from them.
 _ENDINGS = re.compile(
     r"(?:[하해했합할한되돼됐됩된](?:[다고는며면서기지야여어요세줘주자래까니습었려]){1,5}|습니다|니다|주세요|세요|줘"
@@ -22,7 +22,7 @@ def terms(text: str) -> str:
         if syllables:
             found += _syllable_terms(syllables)
         else:
-            parts = _HUMPS.split(word)
+            parts = HUMPS.split(word)
             found += [word, *parts] if len(parts) > 1 else parts  # `github` finds `GitHub`.
     return " ".join(found).casefold()
 
