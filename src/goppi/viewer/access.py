@@ -1,0 +1,72 @@
+"""Who is looking, and which requests are refused before anyone is asked."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import TypeAlias
+from urllib.parse import quote, unquote
+
+from fastapi import Request, Response
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+@dataclass(frozen=True)
+class Visitor:
+    name: str | None = None  # Recorded with each decision. Default: the user that the server runs as.
+    owner: str | None = None  # Sees only this owner's runs. None sees all, and the eval reports too.
+    may_decide: bool = True
+
+    def may_see(self, owner: str | None) -> bool:
+        return self.owner in (None, owner)
+
+
+Who: TypeAlias = Callable[[Request], Visitor | None | Awaitable[Visitor | None]]
+
+
+def token_of(request: Request) -> str | None:
+    """The token that is being signed in with, or else that of the `Authorization` header or the viewer's cookie."""
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    offered: str | None = getattr(request.state, "offered_token", None)
+    if offered is not None:
+        return offered or None
+    return bearer.strip() if scheme.lower() == "bearer" else unquote(request.cookies.get(_cookie(request), "")) or None
+
+
+def with_token(token: str, visitor: Visitor | None = None) -> Who:
+    """A `who` that lets in whoever has this one token."""
+
+    def who(request: Request) -> Visitor | None:
+        offered = token_of(request)
+        return (visitor or Visitor()) if offered and hmac.compare_digest(offered.encode(), token.encode()) else None
+
+    return who
+
+
+def remember(request: Request, response: Response, token: str) -> None:
+    """With no path, the browser keeps the cookie to the viewer's own folder, even behind a proxy that renames it."""
+    secure = request.url.scheme == "https"
+    response.set_cookie(
+        _cookie(request), quote(token, safe=""), path=None, secure=secure, httponly=True, samesite="strict"
+    )
+
+
+def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:
+    """A site can point its own name at this machine, and the browser would then let it read the answers."""
+    host = request.headers.get("host", "").lower()
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return hosts is not None and name not in hosts
+
+
+def is_cross_site(request: Request) -> bool:
+    """Another port of this host counts too: the browser sends it our cookie."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
+
+
+def _cookie(request: Request) -> str:
+    """Cookies know nothing of ports, and two viewers may run side by side."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    return f"goppi_{port}" if port.isdecimal() else "goppi"
