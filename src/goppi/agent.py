@@ -192,6 +192,8 @@ class Agent(Generic[Output]):
         map_id, limits = rest.pop("run_id", None), rest.pop("limits", None) or Limits(usd=None)
         if isinstance(prompts, str | bytes | dict) or not isinstance(prompts, Iterable | AsyncIterable):
             raise SetupError(f"map() takes many prompts, not one {type(prompts).__name__}")
+        if not isinstance(limits, Limits):
+            raise SetupError(f"limits={limits!r:.80}: give a Limits")
         if type(concurrency := rest.pop("concurrency", fanout.CONCURRENCY)) is not int or concurrency < 1:
             raise SetupError(f"concurrency={concurrency!r}: give a whole number above zero")
         shared, occasion = _task("-", rest | {"run_id": map_id}), Occasion(rest.get("deps"))

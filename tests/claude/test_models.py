@@ -33,7 +33,7 @@ def test_a_model_is_sent_only_what_it_accepts(scripted, desk, model):
         agent.run("Hi")
         return stand_in.requests[0].body
 
-    assert body().keys() == {"model", "stream", "messages", "max_tokens"}
+    assert body().keys() == {"model", "stream", "messages", "max_tokens", "diagnostics"}
     rich = body(effort="xhigh", thinking=True, limits=Limits(tokens=30_000))
     config = rich.get("output_config", {})
     try:

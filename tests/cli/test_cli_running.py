@@ -59,7 +59,7 @@ def test_a_run_keeps_its_agent_server_and_model_when_it_is_resumed_continued_or_
     assert goppi("fork", first, "0").out == "Three.\n"
     assert goppi("chat", "--after", first, stdin=b"More\n").out == "Four.\n"
     assert default.requests == []
-    assert {(request.body["model"], len(request.body["tools"])) for request in local.requests} == {("local-model", 5)}
+    assert {(request.body["model"], len(request.body["tools"])) for request in local.requests} == {("local-model", 6)}
 
 
 def test_a_run_is_resumed_in_the_store_that_holds_it_whatever_the_agent_names(goppi):

@@ -1,4 +1,4 @@
-"""What the crash test runs. To add a scenario, such as one with subagents, add it to `SCENARIOS`."""
+"""What the crash test runs. To add a scenario, add it to `SCENARIOS`."""
 
 import asyncio
 from collections.abc import Callable
@@ -55,8 +55,25 @@ SCENARIOS = {
                 ["All done."],
             ]
         },
-    )
+    ),
+    "tree": Scenario(
+        lambda tools, **where: Agent(tools=[*tools, _team(tools, "clerk", _team(tools, "junior"))], **where),
+        {
+            "Lead the work": [
+                [call("clerk", task="Refund"), call("clerk", task="Reply"), call("look_up", what="queue")],
+                [call("add_note", what="closing note")],
+                ["All done."],
+            ],
+            "Refund": [[call("junior", task="Note")], [call("refund", what="first refund")], ["Refunded."]],
+            "Reply": [[call("send_reply", what="reply"), call("refund", what=FORBIDDEN)], ["Replied."]],
+            "Note": [[call("add_note", what="메모"), call("set_status", what="status")], ["Noted."]],
+        },
+    ),
 }
+
+
+def _team(tools, name, *below):
+    return Agent(name=name, tools=[*tools, *below]).as_tool()
 
 
 def make_tools(ledger, reach):

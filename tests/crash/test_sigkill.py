@@ -57,7 +57,7 @@ def play(name, folder, *kills):
 
 def stored_states(folder):
     store = open_store(folder / "runs.db")
-    return [store.load(listed.id).state() for listed in store.runs()]
+    return [store.load(listed.id).state() for listed in store.runs(children=True)]
 
 
 def check_effects(scenario, ledger, turns):

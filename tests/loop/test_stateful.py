@@ -1,4 +1,4 @@
-"""Faults, cancels, decisions, forks and restarts in any order, against the strict stand-in."""
+"""Faults, cancels, decisions, forks and restarts of trees of runs, in any order, against the strict stand-in."""
 
 import asyncio
 import tempfile
@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from goppi import Agent, Conflict, Context, Limits, Retries, RunError, StoreError, tool
 from goppi.runtime.writer import Writer
+from goppi.store.trees import runs_in
 from goppi.testing import Fault, Reply, ScriptedModel, call
 
 
@@ -20,7 +21,10 @@ def mostly(usual, rare):
     return st.sampled_from([usual, usual, usual, usual, rare]).flatmap(lambda chosen: chosen)
 
 
-calls = st.builds(call, st.sampled_from(["look", "note", "put", "pay", "pay", "nonesuch"]), n=st.integers(0, 1))
+calls = mostly(
+    st.builds(call, st.sampled_from(["look", "note", "put", "pay", "pay", "nonesuch"]), n=st.integers(0, 1)),
+    st.builds(call, st.just("child"), task=st.sampled_from(["This", "That"])),
+)
 replies = st.builds(
     lambda blocks, reason, output: Reply(*blocks, stop_reason=reason, usage={"output_tokens": output}),
     st.lists(mostly(calls, st.sampled_from(["글 ", " ", ""])), min_size=1, max_size=3),
@@ -74,9 +78,10 @@ class Runs(RuleBasedStateMachine):
             self.payments += 1
             await asyncio.sleep(0)
 
+        child = Agent(name="child", system=system, tools=[look, note, put, pay], limits=Limits(turns=3))
         self.agent = Agent(
             system=system,
-            tools=[look, note, put, pay],
+            tools=[look, note, put, pay, child.as_tool()],
             client=self.model,
             store=f"{self.folder.name}/runs.db",
             limits=Limits(turns=4, usd=0.25),
@@ -88,8 +93,11 @@ class Runs(RuleBasedStateMachine):
         kind, when, after = mishap or (None, 0, False)
         write, commits, seen = Writer.write, 0, [run_id] if run_id else []
 
+        top = None
+
         async def troubled(writer, append):
-            nonlocal commits, when
+            nonlocal commits, when, top
+            top = top or asyncio.current_task()
             commits += 1
             when = when or (commits if append.durable else 0)
             seen.append(append.run_id)
@@ -97,10 +105,10 @@ class Runs(RuleBasedStateMachine):
                 raise StoreError("dead")
             result = await write(writer, append) if commits != when or after else None
             if commits == when and kind == "die":
-                self.deaths[append.run_id] += 1
+                self.deaths[seen[0]] += 1
                 raise StoreError("dead")
             if commits == when and kind == "interrupt":
-                asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+                asyncio.get_running_loop().call_soon(top.cancel)
             if commits == when and kind == "cancel" and (after or append.seq):
                 await self.agent.acancel(append.run_id)
             return await write(writer, append) if result is None else result
@@ -182,7 +190,10 @@ class Runs(RuleBasedStateMachine):
             turns = [turn.request_id for turn in run.turns]
             assert turns[: len(self.turns[run.id])] == self.turns[run.id]
             self.turns[run.id] = turns
-            if not run.broken_attempts and not self.deaths[run.id]:
+            if (
+                not any(each.broken_attempts for each in runs_in(self.agent._open().store, run.id))
+                and not self.deaths[run.id]
+            ):
                 assert run.cost == pytest.approx(self.bills[run.id])
 
 

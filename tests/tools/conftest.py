@@ -2,6 +2,8 @@ import pytest
 
 from goppi.testing import call
 
+BUILT_IN = ("read_stored_result", "search_tools")
+
 
 @pytest.fixture
 def use(scripted):
@@ -25,6 +27,6 @@ def sent(scripted):
     def run(*tools, **options):
         agent, model = scripted(["Done"], tools=tools, store=":memory:", **options)
         agent.run("Go")
-        return {definition["name"]: definition for definition in model.requests[0].body["tools"]}
+        return {each["name"]: each for each in model.requests[0].body["tools"] if each["name"] not in BUILT_IN}
 
     return run

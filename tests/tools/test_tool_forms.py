@@ -158,7 +158,7 @@ def test_context_is_hidden_and_cannot_be_forged(scripted):
 
     agent, model = scripted([call("whoami", ctx="forged"), "Done"], tools=[whoami])
     run = agent.run("Go", deps="db")
-    assert model.requests[0].body["tools"][0]["input_schema"]["properties"] == {}
+    assert model.requests[0].body["tools"][-1]["input_schema"]["properties"] == {}
     assert results(model.requests[1]) == [f'["db","{run.id}",true]']
 
 

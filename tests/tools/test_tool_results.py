@@ -140,7 +140,7 @@ def test_a_cursor_is_read_in_the_thread_that_made_it(use):
     ("value", "cause"),
     [
         (itertools.count(), "over 1,000,000 items"),
-        ("x" * 4_000_001, "over the limit"),
+        (lambda: "x" * 100_000_001, "over the limit"),
         (CYCLE, "contains itself"),
         ({"chart": Image(PNG)}, "in a flat list"),
         ([{"type": "tool_reference", "tool_name": "get"}, "and text"], "cannot be mixed"),
@@ -149,7 +149,7 @@ def test_a_cursor_is_read_in_the_thread_that_made_it(use):
     ids=kind,
 )
 def test_a_result_that_cannot_be_sent_says_that_the_call_ran(use, value, cause):
-    result = use(returning(value))
+    result = use(returning(value() if callable(value) else value))
     assert result["is_error"]
     assert result["content"].startswith("The call ran, but")
     assert cause in result["content"]

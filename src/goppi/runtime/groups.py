@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from goppi.core import steps
-from goppi.core.entries import Kind, Resumed, Started
+from goppi.core.entries import Kind, Resumed, Started, Status
 from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import RunError
@@ -62,7 +62,7 @@ async def open_group(
 
 @asynccontextmanager
 async def above(writer: Writer, started: Started, open_now: Node | None) -> AsyncIterator[Node | None]:
-    """The groups over a run that is resumed by itself. They are reopened only if they have a cap to hold it to."""
+    """Reopen the groups over a run that is resumed by itself, so that their caps and totals cover it."""
     held = {node.journal.run_id: node for node in open_now.lineage()} if open_now else {}
     chain, run_id = [], started.run_id
     while started.parent and started.parent not in held:
@@ -72,23 +72,35 @@ async def above(writer: Writer, started: Started, open_now: Node | None) -> Asyn
         chain.append((started.run_id, state.limits.usd is not None))
     node = held.get(started.parent or "")
     async with AsyncExitStack() as stack:
-        for group_id, _ in reversed(chain) if node or any(capped for _, capped in chain) else ():
+        for group_id, _ in reversed(chain):
             journal = await stack.enter_async_context(open_journal(writer, group_id))
             try:
                 await journal.claim()
             except Conflict as conflict:
-                raise Conflict(f"{conflict} Run {run_id} is under its cap; resume it when that has ended.") from None
-            was_done = journal.state.status == "done"
+                if node or any(capped for _, capped in chain):
+                    raise Conflict(f"{conflict} Run {run_id} is under its cap; resume it after that.") from None
+                break  # With no cap to keep, the group can catch up later.
+            status = journal.state.status
             journal.record(Resumed(time.time()))
-            group = await stack.enter_async_context(_held(journal, node))
-            node, group.finish = group.node, Finish("done") if was_done else _UNFINISHED
+            group = await stack.enter_async_context(_held(journal, node, thorough=False))
+            stack.callback(_conclude_reopened, group, status)
+            node = group.node
         yield node
 
 
+def _conclude_reopened(group: Group, status: Status) -> None:
+    """A map is done when its runs are. A workflow's code has yet to go on."""
+    state = group.node.journal.state
+    if state.children.any_waiting():
+        group.finish = steps.WAITING
+    elif status != "done" and (state.started.kind != "map" or status != "waiting" or state.children.unfinished):
+        group.finish = _UNFINISHED
+
+
 @asynccontextmanager
-async def _held(journal: Journal, parent: Node | None) -> AsyncIterator[Group]:
+async def _held(journal: Journal, parent: Node | None, *, thorough: bool = True) -> AsyncIterator[Group]:
     node, state = Node(journal, parent), journal.state
-    await node.open()
+    await node.open(thorough=thorough)
     await journal.commit()
     group, cancel_came = Group(node), asyncio.Event()
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from goppi.core import steps
 from goppi.core.entries import Entry, Spawned
 from goppi.core.run import Call
@@ -30,15 +32,17 @@ class Node:
         self._loop = asyncio.get_running_loop()
         self.purse: Purse
 
-    async def open(self, spawned: Spawned | None = None) -> None:
+    async def open(self, spawned: Spawned | None = None, *, thorough: bool = True) -> None:
         """Tell the parent, and catch up with children that a crash or another process left ahead of their tallies."""
         state = self.journal.state
         if self.parent:
             await self.parent.tell(spawned or Spawned(time.time(), self.journal.run_id))
-        if state.children.unfinished:
-            tallies, self.pending_below = await in_thread(look_below, self.journal.store, state, time.time())
+        if children := state.children.unfinished if thorough else state.children.untallied:
+            tallies, self.pending_below = await in_thread(look_below, self.journal.store, state, children, time.time())
             for tally in tallies:
-                self.journal.record(tally)
+                known = state.children.tallies[tally.child]
+                if not known or tally.child in state.children.untallied or tally != replace(known, at=tally.at):
+                    self.journal.record(tally)
         above = self.parent.purse if self.parent else None
         self.purse = Purse(state.limits.usd, state.total_cost + state.total_held, above)
 

@@ -1,6 +1,6 @@
 """A run with its children, each as its own journal has it now."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -27,13 +27,16 @@ def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
             yield from runs_in(store, child)
 
 
-def look_below(store: Store, state: State, now: float) -> tuple[list[Tallied], dict[str, list[Call]]]:
-    """Fresh tallies for the unfinished children, and the calls that wait in each one's tree."""
+def look_below(
+    store: Store, state: State, children: Iterable[str], now: float
+) -> tuple[list[Tallied], dict[str, list[Call]]]:
+    """Fresh tallies for these children, and the calls that wait in each one's tree."""
     tallies, pending = [], {}
-    for child in _unfinished_children(store, state):
+    for child in _states(store, children):
         below = catch_up(store, child)
         tallies.append(child.tally(now, with_effects=state.started.kind == "agent"))
-        pending[child.started.run_id] = pending_in(child, below)
+        if calls := pending_in(child, below):
+            pending[child.started.run_id] = calls
     return tallies, pending
 
 
@@ -48,19 +51,19 @@ def pending_in(child: State, below: list[Call]) -> list[Call]:
 def walk(store: Store, state: State) -> Iterator[State]:
     """The run, and then every unfinished run below it."""
     yield state
-    for child in _unfinished_children(store, state):
+    for child in _states(store, state.children.unfinished):
         yield from walk(store, child)
 
 
 def catch_up(store: Store, state: State) -> list[Call]:
     """Bring the state up to date with its children, and give their pending calls."""
-    tallies, pending = look_below(store, state, state.last_at)
+    tallies, pending = look_below(store, state, state.children.unfinished, state.last_at)
     for tally in tallies:
         state.apply(tally)
     return [call for calls in pending.values() for call in calls]
 
 
-def _unfinished_children(store: Store, state: State) -> Iterator[State]:
-    for child in list(state.children.unfinished):
+def _states(store: Store, children: Iterable[str]) -> Iterator[State]:
+    for child in list(children):
         with suppress(NotFound):  # It was announced, and the process ended before it began.
             yield store.load(child).state()

@@ -68,6 +68,8 @@ class Tool(Generic[P, R]):
         reads: Callable[[Json], bool] | None = None,
         extra: Json | None = None,
     ) -> None:
+        if hasattr(type(fn), "as_tool"):
+            raise SetupError("To give an agent to another, use its as_tool(name=, description=)")
         if not callable(fn):
             raise SetupError(f"A tool needs a function, not {fn!r}; give options by keyword, as in effect='read'")
         self.name = name or name_of(fn)
