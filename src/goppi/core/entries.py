@@ -50,6 +50,15 @@ class Usage(Struct, frozen=True, omit_defaults=True):
         return self.input + self.cache_read + self.cache_write
 
 
+class Split(Struct, frozen=True, array_like=True):
+    """Parts of a request's cost, at the rates of its day. The rest is input that was not read from the cache."""
+
+    cache_read: float = 0
+    output: float = 0
+    web_searches: float = 0
+    saved: float = 0  # Against the same request without caching. Below zero while it writes more than it reads.
+
+
 class Setup(Struct, frozen=True, omit_defaults=True):
     """What every request of a run has in common. Stored once, under its digest."""
 
@@ -128,6 +137,7 @@ class Replied(_Entry, frozen=True):
     stop_details: Json | None = None
     container: str | None = None
     malformed: dict[str, str] = {}  # By call id, arguments that were not a JSON object.
+    split: Split = Split()
 
 
 class Broke(_Entry, frozen=True):
@@ -152,6 +162,7 @@ class Compacted(_Entry, frozen=True):
     cost: float
     seconds: float
     request_id: str | None = None
+    split: Split = Split()
 
 
 class Renewing(_Entry, frozen=True):

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from goppi.core.entries import Base, Broke, Compacted, Decided, Kind, Need, Outcome, Renewed, Status, Usage
+from goppi.core.entries import Base, Broke, Compacted, Decided, Kind, Need, Outcome, Renewed, Split, Status, Usage
 from goppi.core.errors import GoppiError, SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import Content, Effect, Json, describe
@@ -61,6 +61,7 @@ class Turn(Struct, frozen=True):
     text: str
     content: list[Json]
     calls: list[Call]
+    split: Split = Split()
     cache_miss: str | None = None  # Why it paid again for what had been cached, if it did.
 
 
@@ -115,6 +116,8 @@ class Run(Generic[Output]):
         plain: Json = msgspec.to_builtins(public | {"limits": self.limits.to_dict()})
         for holder, usage in zip([plain, *plain["turns"]], [self.usage, *(t.usage for t in self.turns)], strict=True):
             holder["usage"] = msgspec.structs.asdict(usage)  # With the zeros that the journal leaves out.
+        for turn, shown in zip(self.turns, plain["turns"], strict=True):
+            shown["split"] = msgspec.structs.asdict(turn.split)
         return plain | {"text": self.partial_text if self.status == "done" else None}
 
 

@@ -214,6 +214,7 @@ class State:
                 text,
                 entry.content,
                 calls,
+                entry.split,
             )
         )
 
