@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from goppi.claude.models import plain_id
-from goppi.core.entries import Usage
+from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
 
@@ -130,6 +130,7 @@ class Bill:
     cost: float
     estimated: bool
     context_tokens: int
+    split: Split
 
 
 @dataclass(frozen=True)
@@ -144,22 +145,32 @@ class Pricer:
             return tariff(model, fast=fast)
         return Tariff(((-1, self.own),)) if self.own else tariff(self.model, fast=fast)
 
-    def bill(self, reported: Json) -> Bill:
-        """From a reply's `usage`. Its totals leave out compaction and other models, so iterations come first."""
+    def bill(self, reported: Json, answered_by: str | None = None) -> Bill:
+        """From a reply's `usage` and `model`. Totals leave out compaction and other models: iterations come first."""
         fast, geo = reported.get("speed") == "fast", geo_factor(reported)
         parts = reported.get("iterations") or [reported]
-        total, cost, estimated, context = Usage(), 0.0, False, 0
+        total, context = Usage(), 0
+        cost = read = output = searching = uncached = 0.0
+        # Another maker's model behind a compatible server is priced as the Claude that was asked for.
+        estimated = bool(answered_by and not self.own and "claude" not in answered_by)
         for part in parts:
             usage, prices = read_usage(part), self.tariff(part.get("model"), fast=fast)
+            rates = prices.rates(prompt := usage.prompt)
             total += usage
-            cost += prices.rates(usage.prompt).cost(usage, geo)
+            cost += rates.cost(usage, geo)
+            read += usage.cache_read * rates.read_rate
+            output += usage.output * rates.output
+            searching += usage.web_searches * rates.web_search
+            uncached += prompt * rates.input
             estimated |= prices.estimated
             if part.get("type", "message") in ("message", "fallback_message"):
-                context = usage.prompt + usage.output
+                context = prompt + usage.output
+        saved = (uncached + output) * geo / 1e6 + searching - cost if total.cache_read or total.cache_write else 0
         if searches := max(0, read_usage(reported).web_searches - total.web_searches):
             total += Usage(web_searches=searches)
-            cost += searches * self.tariff().rates(0).web_search
-        return Bill(total, cost, estimated, context)
+            fee = searches * self.tariff().rates(0).web_search
+            cost, searching = cost + fee, searching + fee
+        return Bill(total, cost, estimated, context, Split(read * geo / 1e6, output * geo / 1e6, searching, saved))
 
 
 def geo_factor(request_or_usage: Json) -> float:
