@@ -1,6 +1,7 @@
 """A stand-in for the Messages API with a scripted model, in process or over HTTP. See docs/testing.md."""
 
+from goppi.testing.clock import Clock
 from goppi.testing.model import ScriptedModel
 from goppi.testing.script import Fault, Reply, Request, call, thinking
 
-__all__ = ["Fault", "Reply", "Request", "ScriptedModel", "call", "thinking"]
+__all__ = ["Clock", "Fault", "Reply", "Request", "ScriptedModel", "call", "thinking"]

@@ -1,6 +1,6 @@
 """The API's prompt cache: entries only at markers, a look-back of twenty positions, and lifetimes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from goppi.core.values import Json, encode
 from goppi.testing.rules import require
@@ -14,13 +14,26 @@ _UNMARKABLE = ("thinking", "redacted_thinking")
 @dataclass
 class Lookup:
     usage: Json
-    writes: dict[bytes, int] = field(default_factory=dict)  # Lifetimes, by prefix.
+    writes: dict[bytes, int]  # Lifetimes, by prefix, of the entries that it writes or renews.
+    prefixes: list[bytes]
+    outline: "_Outline"
+
+
+@dataclass(frozen=True, slots=True)
+class _Outline:
+    """Enough of a request to say where a later one departs from it."""
+
+    parts: dict[str, bytes]  # The model, the tools and the system prompt.
+    length: int
+    prefix: bytes
+    tokens: int
 
 
 class PromptCache:
     def __init__(self, *, collapses_runs: bool = True) -> None:
         self._collapses_runs = collapses_runs  # The Claude API counts a run of calls or results as one position.
         self._entries: dict[bytes, tuple[float, int]] = {}  # When each expires, and its lifetime.
+        self._outlines: dict[str, _Outline] = {}  # By message id.
 
     def look_up(self, body: Json, positions: list[Position], minimum: int, now: float) -> Lookup:
         markers = _markers(body, positions)
@@ -33,12 +46,13 @@ class PromptCache:
                 if self._entries.get(prefixes[index], (now,))[0] > now:
                     hit = index
                     break
+        writes = {}
         for index in {hit, *(marker for marker in markers if marker < hit)} - {-1}:
             if (entry := self._entries.get(prefixes[index])) and entry[0] > now:
-                self._entries[prefixes[index]] = now + entry[1], entry[1]
+                writes[prefixes[index]] = entry[1]
 
         covered = read = totals[hit] if hit >= 0 else 0
-        written, writes = {"5m": 0, "1h": 0}, {}
+        written = {"5m": 0, "1h": 0}
         for marker, ttl in markers.items():
             if totals[marker] >= minimum and self._entries.get(prefixes[marker], (now,))[0] <= now:
                 writes[prefixes[marker]] = _LIFETIMES[ttl]
@@ -50,7 +64,28 @@ class PromptCache:
             "cache_creation_input_tokens": covered - read,
             "cache_creation": {f"ephemeral_{ttl}_input_tokens": tokens for ttl, tokens in written.items()},
         }
-        return Lookup(usage, writes)
+        parts = {"model": body["model"].encode()} | {
+            section: chain(b"", b"".join(p.data for p in positions if p.section == section))
+            for section in ("tools", "system")
+        }
+        return Lookup(usage, writes, prefixes, _Outline(parts, len(prefixes), prefixes[-1], totals[-1]))
+
+    def diagnose(self, body: Json, lookup: Lookup, message_id: str) -> Json:
+        """The `diagnostics` field of the response, if the request asked for it."""
+        if "diagnostics" not in body:
+            return {}
+        self._outlines[message_id] = now = lookup.outline
+        if (previous := body["diagnostics"].get("previous_message_id")) is None:
+            return {"diagnostics": None}
+        if (then := self._outlines.get(previous)) is None:
+            return {"diagnostics": {"cache_miss_reason": {"type": "previous_message_not_found"}}}
+        if lookup.prefixes[then.length - 1 : then.length] == [then.prefix]:
+            return {"diagnostics": None}
+        changed = next((name for name, part in then.parts.items() if part != now.parts[name]), "messages")
+        missed = max(0, then.tokens - lookup.usage["cache_read_input_tokens"])
+        return {
+            "diagnostics": {"cache_miss_reason": {"type": f"{changed}_changed", "cache_missed_input_tokens": missed}}
+        }
 
     def store(self, lookup: Lookup, asked_at: float) -> None:
         """Entries can be read once the response begins, but age from when the request did."""
@@ -63,7 +98,8 @@ class PromptCache:
             "messages": [body["model"], *map(body.get, ("speed", "tool_choice", "thinking", "output_config"))],
         }
         encoded = {section: encode(salt) for section, salt in salts.items()}
-        prefixes, totals, steps = [b""], [0], [0]
+        defers = any(tool.get("defer_loading") for tool in body.get("tools", ()))  # The first shifts the prefix.
+        prefixes, totals, steps = [bytes(defers)], [0], [0]
         previous = None
         for position in positions:
             kind = position.block.get("type")

@@ -8,8 +8,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 
@@ -21,19 +20,21 @@ from goppi.claude.transport import Transport
 from goppi.core.entries import Usage
 from goppi.core.values import Json, decode, encode
 from goppi.testing import rules, tokens
-from goppi.testing.cache import Lookup, PromptCache
-from goppi.testing.rules import Refused
-from goppi.testing.script import Content, Disconnect, Fault, Head, Reply, Request, Step, as_reply, thinking
+from goppi.testing.cache import PromptCache
+from goppi.testing.generation import Accepted, generate
+from goppi.testing.rules import Refused, TooLong
+from goppi.testing.script import Content, Disconnect, Fault, Head, Reply, Request, Step, as_reply
 from goppi.testing.signatures import Signer
 from goppi.testing.sse import frame, stream_events
 
+SUMMARY = "The work so far went well, and the task is not finished yet."
 
-@dataclass(frozen=True)
-class _Accepted:
-    request: Request
-    signer: Signer
-    cache: Lookup
-    at: float
+
+class RateLimits(Protocol):
+    def admit(self, body: Json, usage: Json, now: float, /) -> Mapping[str, str]:
+        """The response's headers; or raise `Refused` with status 429. `usage` has the input counts."""
+
+    def spent(self, output_tokens: int, now: float, /) -> None: ...
 
 
 class ScriptedModel(Transport):
@@ -46,7 +47,9 @@ class ScriptedModel(Transport):
         latency: Seconds before a response begins.
         pace: Seconds between the events of a stream.
         thinks: Begin each reply with signed thinking, on the models that bind it.
-        clock: The cache's clock, for tests that move it.
+        summary: The step that answers every request for a compaction, which takes none from `script`.
+        window: A smaller context window than the model's. Requests past it count in `overflows` and fail no test.
+        rate_limits: Decides which requests get a 429. These count in `rate_limited` and take no step.
         keeps_requests: Off for long runs, whose requests add up.
     """
 
@@ -57,16 +60,19 @@ class ScriptedModel(Transport):
         latency: float = 0,
         pace: float = 0,
         thinks: bool = True,
-        clock: Callable[[], float] = time.time,
+        summary: Step = SUMMARY,
+        window: int | None = None,
+        rate_limits: RateLimits | None = None,
         keeps_requests: bool = True,
     ) -> None:
         if isinstance(script, str | dict):
             raise TypeError("A script is a list of steps, or a function of the request")
         self._function = script if callable(script) else None
         self._steps: deque[Step] = deque(() if callable(script) else script)
-        self.latency, self.pace, self.thinks, self.clock = latency, pace, thinks, clock
+        self.latency, self.pace, self.thinks = latency, pace, thinks
+        self.summary, self.window, self.rate_limits = summary, window, rate_limits
         self.requests: list[Request] = []
-        self.request_count = 0
+        self.request_count = self.overflows = self.rate_limited = 0
         self.refusals: list[str] = []
         self.usage = Usage()
         self.bill = 0.0  # US dollars, simulated.
@@ -109,20 +115,30 @@ class ScriptedModel(Transport):
         """The head of the response, and then its body in pieces."""
         with self._lock:
             request_id, accepted = f"req_{next(self._ids)}", None
+            head = {"request-id": request_id, "content-type": "application/json"}
             self.request_count += 1
             try:
-                accepted = self._accept(data, headers)
+                valid = self._accept(data, headers)
+                if self.rate_limits:
+                    head |= self.rate_limits.admit(valid.request.body, valid.cache.usage, valid.at)
+                accepted = valid
             except Refused as refusal:
-                self.refusals.append(str(refusal))
+                head |= refusal.headers
+                if refusal.status == 429:
+                    self.rate_limited += 1
+                elif self.window and isinstance(refusal, TooLong):
+                    self.overflows += 1
+                else:
+                    self.refusals.append(str(refusal))
                 step: Content | Fault = Fault.status(refusal.status, str(refusal))
         if accepted:
             step = self._next_step(accepted.request)
         fault = step if isinstance(step, Fault) else None
         reply = as_reply((step.after or Reply()) if isinstance(step, Fault) else step)
-        await asyncio.sleep(self.latency if reply.latency is None else reply.latency)
+        await asyncio.sleep(0 if not accepted else self.latency if reply.latency is None else reply.latency)
 
         if fault and fault.kind == "status":
-            yield Head(fault.code, {"request-id": request_id, "content-type": "application/json", **fault.headers})
+            yield Head(fault.code, head | dict(fault.headers))
             yield encode({"type": "error", "error": fault.error, "request_id": request_id})
             return
         assert accepted
@@ -130,10 +146,9 @@ class ScriptedModel(Transport):
             streams = accepted.request.body.get("stream")
             with self._lock:
                 self.cache.store(accepted.cache, accepted.at)
-                message = self._message(accepted, reply)
-            yield Head(
-                200, {"request-id": request_id, "content-type": "text/event-stream" if streams else "application/json"}
-            )
+                message = generate(accepted, reply, self._ids, thinks=self.thinks)
+                message |= self.cache.diagnose(accepted.request.body, accepted.cache, message["id"])
+            yield Head(200, head | ({"content-type": "text/event-stream"} if streams else {}))
             events = stream_events(message)[: -2 if fault else None]
             pace, sent = self.pace if reply.pace is None else reply.pace, 0
             try:
@@ -145,8 +160,7 @@ class ScriptedModel(Transport):
                     sent = len(events)
                     yield b"".join(map(frame, events)) if streams else encode(message)
             finally:  # A client that hangs up pays for what was generated until then.
-                output = message["usage"]["output_tokens"] * sent // len(events)
-                self._charge(message["model"], message["usage"] | {"output_tokens": output})
+                self._charge(message, sent / len(events))
         if fault and fault.kind == "error_event":
             yield frame({"type": "error", "error": fault.error})
         elif fault and fault.kind == "disconnect":
@@ -154,81 +168,48 @@ class ScriptedModel(Transport):
         elif fault and fault.kind == "stall":
             await asyncio.Event().wait()
 
-    def _accept(self, data: bytes, headers: Mapping[str, str]) -> _Accepted:
+    def _accept(self, data: bytes, headers: Mapping[str, str]) -> Accepted:
         try:
             request = Request(decode(data), headers)
             if self._keeps_requests:
                 self.requests.append(request)
-            body, now = request.body, self.clock()
+            body, now = request.body, time.time()
             if is_retired(body["model"]):
                 raise Refused(f"model: {body['model']}", 404)
             model = lookup(body["model"])
             rules.check_parameters(body, request.betas, model)
             rules.check_tools(body, model)
             rules.check_history(body, model)
+            rules.check_compaction(body, request.betas, model)
             positions = tokens.positions(body)
-            size = sum(position.tokens for position in positions)
-            rules.require(size <= model.window, f"prompt is too long: {size} tokens > {model.window} maximum")
+            size, window = sum(position.tokens for position in positions), self.window or model.window
+            if size > window:
+                raise TooLong(f"prompt is too long: {size} tokens > {window} maximum")
             signer = Signer(positions, binds=model.binds_thinking)
-            return _Accepted(request, signer, self.cache.look_up(body, positions, model.min_cached, now), now)
+            cached = self.cache.look_up(body, positions, model.min_cached, now)
+            return Accepted(request, signer, cached, window - size, now)
         except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise Refused(f"The request body is malformed: {type(error).__name__}: {error}") from None
 
     def _next_step(self, request: Request) -> Content | Fault:
         try:
-            if not self._function and not self._steps:
+            if request.is_renewal:
+                return Reply()
+            if not (request.wants_summary or self._function or self._steps):
                 raise AssertionError("the script has no step left")
-            step = self._function or self._steps.popleft()
+            step = self.summary if request.wants_summary else self._function or self._steps.popleft()
             return step(request) if callable(step) else step
         except Exception as error:  # Such as a failed assertion in a step, which must reach the test.
             self.refusals.append(message := f"The script failed: {type(error).__name__}: {error}")
             return Fault.status(400, message)
 
-    def _message(self, accepted: _Accepted, reply: Reply) -> Json:
-        body = accepted.request.body
-        content, stop_reason = [dict(block) for block in reply.content], reply.stop_reason
-        thinks = self.thinks and lookup(body["model"]).binds_thinking and "thinking" not in [b["type"] for b in content]
-        if thinks and content and body.get("thinking", {}).get("type", "adaptive") == "adaptive":
-            content.insert(0, thinking())
-        output = reply.usage.get("output_tokens", max(1, sum(map(tokens.block_tokens, content))))
-        if output > body["max_tokens"]:
-            content = _cut(content, body["max_tokens"] / output)
-            output, stop_reason = body["max_tokens"], "max_tokens"
-        for block in content:
-            if block["type"] in ("tool_use", "server_tool_use"):
-                block.setdefault("id", f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(self._ids)}")
-            if block["type"] == "thinking":
-                block["signature"] = accepted.signer.sign(block["thinking"])
-            else:
-                accepted.signer.add(tokens.position("assistant", block))
-        return {
-            "id": f"msg_{next(self._ids)}",
-            "type": "message",
-            "role": "assistant",
-            "model": body["model"],
-            "content": content,
-            "stop_reason": stop_reason,
-            "stop_sequence": None,
-            "stop_details": reply.stop_details,
-            "usage": accepted.cache.usage | reply.usage | {"output_tokens": output},
-        }
-
-    def _charge(self, model: str, usage: Json) -> None:
-        bill = Pricer(model).bill(usage)
+    def _charge(self, message: Json, share_sent: float) -> None:
+        usage = dict(message["usage"])
+        parts = usage["iterations"] = [dict(part) for part in usage.get("iterations") or [message["usage"]]]
+        parts[-1]["output_tokens"] = int(parts[-1].get("output_tokens", 0) * share_sent)
+        bill = Pricer(message["model"]).bill(usage)
         with self._lock:
             self.usage += bill.usage
             self.bill += bill.cost
-
-
-def _cut(content: list[Json], share: float) -> list[Json]:
-    """The first `share` of a reply, with its last block cut short."""
-    room = share * sum(map(tokens.block_tokens, content))
-    for index, block in enumerate(content):
-        if (size := tokens.block_tokens(block)) > room:
-            field = {"text": "text", "thinking": "thinking", "tool_use": "input"}.get(block["type"])
-            if field is None:
-                return content[:index]
-            whole = block[field] if isinstance(block[field], str) else encode(block[field]).decode()
-            return [*content[:index], block | {field: whole[: int(len(whole) * room / size)]}]
-        room -= size
-    return content
+            if self.rate_limits:
+                self.rate_limits.spent(bill.usage.output, time.time())

@@ -1,7 +1,7 @@
 """The requests that the API refuses: its rules for histories, parameters and schemas."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from goppi.claude.models import Model
@@ -18,9 +18,13 @@ _NEEDS_BETA = {
 
 
 class Refused(Exception):
-    def __init__(self, message: str, status: int = 400) -> None:
+    def __init__(self, message: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.headers = status, dict(headers or {})
+
+
+class TooLong(Refused):
+    pass
 
 
 def require(condition: object, message: str) -> None:
@@ -79,8 +83,10 @@ def check_history(body: Json, model: Model) -> None:
         require(not calls or body.get("resumption", {}).get("token"), "the last `tool_use` has no `tool_result`")
         last = blocks[-1]
         require(last["type"] != "text" or not last["text"][-1].isspace(), "final assistant content ends in whitespace")
-        paused = body.get("resumption", {}).get("token") or any(
-            block["type"] in ("server_tool_use", "mcp_tool_use", "compaction") for block in blocks
+        paused = (
+            "compaction" in body
+            or body.get("resumption", {}).get("token")
+            or any(block["type"] in ("server_tool_use", "mcp_tool_use", "compaction") for block in blocks)
         )
         require(paused or model.thinking == "budget", "This model does not support assistant message prefill")
 
@@ -119,6 +125,13 @@ def check_parameters(body: Json, betas: list[str], model: Model) -> None:
     require("tool_choice" not in body or body.get("tools"), "tool_choice may only be given with tools")
     for block in as_blocks(body.get("system") or []):
         require(block["text"].strip(), "system: text content blocks must contain non-whitespace text")
+    if body["max_tokens"] == 0:
+        shapes_a_reply = thinking.get("type") == "enabled" or "format" in config or forced
+        require(not body.get("stream"), "max_tokens: 0 cannot be streamed")
+        require(not shapes_a_reply, "max_tokens: 0 takes no thinking budget, output format or forced tool_choice")
+    require(
+        body.get("diagnostics", {}).keys() <= {"previous_message_id"}, "diagnostics: Extra inputs are not permitted"
+    )
     if not model.known:
         return
     require(body["max_tokens"] <= model.max_output, f"max_tokens: the most for this model is {model.max_output}")
@@ -137,11 +150,33 @@ def check_parameters(body: Json, betas: list[str], model: Model) -> None:
             require(thinking["type"] == model.thinking_off and not too_high, "Thinking cannot be turned off this way")
 
 
+def check_compaction(body: Json, betas: list[str], model: Model) -> None:
+    config = body.get("output_config", {})
+    blocks = [block for message in body["messages"] for block in as_blocks(message.get("content") or [])]
+    signed = [block for block in blocks if block["type"] == "compaction" and block.get("signature")]
+    if signed:
+        require(_NEEDS_BETA["compaction"] in betas, "messages: a signed `compaction` block needs its beta")
+        goes_first = body["messages"][0]["role"] == "assistant" and signed == blocks[:1]
+        require(goes_first, "messages: a signed `compaction` block must come first, in an assistant message")
+        edits = [edit["type"] for edit in body.get("context_management", {}).get("edits", ())]
+        require("compact_20260112" not in edits, "context_management: no threshold after an on-demand compaction")
+    if signed or "compaction" in body:
+        require(model.compacts or not model.known, "This model does not support compaction")
+        require("remaining" not in config.get("task_budget", {}), "task_budget.remaining: not allowed with compaction")
+    if "compaction" in body:
+        require(body["compaction"]["type"] == "summarize", "compaction.type: must be 'summarize'")
+        require(len(body["compaction"].get("instructions", "")) <= 16_384, "compaction.instructions: too long")
+        forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
+        clash = body.keys() & {"context_management", "stop_sequences"} or forced or "format" in config
+        require(not clash, "compaction: no context_management, stop_sequences, forced tool_choice or output format")
+
+
 def check_tools(body: Json, model: Model) -> None:
     tools = body.get("tools", ())
     names = [tool["name"] for tool in tools if "name" in tool]
     require(len(names) == len(set(names)), "tools: Tool names must be unique")
     require(not tools or not all(tool.get("defer_loading") for tool in tools), "tools: at least one must be loaded")
+    require(sum(bool(tool.get("defer_loading")) for tool in tools) <= 10_000, "tools: at most 10,000 may be deferred")
     for tool in tools:
         if tool.get("type", "custom") == "custom":
             require(re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", tool["name"]), "tools: a name does not match the pattern")

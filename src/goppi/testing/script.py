@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from goppi.core import notes
 from goppi.core.values import Json, as_blocks, describe
 
 ERROR_TYPES = {
@@ -106,8 +107,19 @@ class Request:
 
     @property
     def turn(self) -> int:
-        """One more than the replies in the history. A script that goes by this survives restarts."""
+        """One more than the replies in the history. A script that goes by this survives restarts, but no compaction."""
         return 1 + sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def is_renewal(self) -> bool:
+        """It only keeps the cache alive."""
+        return bool(self.body["max_tokens"] == 0)
+
+    @property
+    def wants_summary(self) -> bool:
+        """It asks for a compaction: the server's, or goppi's own."""
+        last = as_blocks(self.messages[-1].get("content") or "")[-1]
+        return "compaction" in self.body or last.get("text") == notes.COMPACT
 
     @property
     def prompt(self) -> str:

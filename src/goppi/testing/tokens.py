@@ -46,7 +46,19 @@ def positions(body: Json) -> list[Position]:
     blocks = [("tools", tool) for tool in body.get("tools", ()) if not tool.get("defer_loading")]
     blocks += [("system", block) for block in as_blocks(body.get("system") or [])]
     blocks += [(m["role"], block) for m in body["messages"] for block in as_blocks(m.get("content") or [])]
-    return [position(section, block) for section, block in blocks]
+    deferred = {tool.get("name"): tool for tool in body.get("tools", ()) if tool.get("defer_loading")}
+    return [position(section, _loaded(block, deferred) if deferred else block) for section, block in blocks]
+
+
+def _loaded(block: Json, deferred: dict[str, Json]) -> Json:
+    """A reference stands for the whole definition, from there on."""
+    if block.get("type") == "tool_reference":
+        return block | {"definition": deferred.get(block["tool_name"])}
+    if block.get("type") == "tool_result" and isinstance(block.get("content"), list):
+        return block | {"content": [_loaded(part, deferred) for part in block["content"]]}
+    if block.get("type") == "tool_search_tool_result":
+        return block | {"loaded": [_loaded(part, deferred) for part in block["content"].get("tool_references", ())]}
+    return block
 
 
 def position(section: str, block: Json) -> Position:

@@ -1,0 +1,187 @@
+"""Time that a test moves. The process's clocks skip to the next timer, but only while nothing is being done."""
+
+import asyncio
+import concurrent.futures
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
+from unittest.mock import patch
+from weakref import WeakSet
+
+from goppi.runtime import threads
+
+_PATIENCE = 10  # Real seconds; work that takes longer is taken to be waiting for the test.
+_NAP = 0.0002
+_real_monotonic = time.monotonic
+_skipped = 0.0  # By every clock so far: monotonic time must not go back when one ends.
+
+
+def _monotonic() -> float:
+    return _real_monotonic() + _skipped
+
+
+class Clock:
+    """Within `with Clock() as clock:`, it moves `time.time`, `time.monotonic` and the timers of asyncio's loops."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+        self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
+        self._order = itertools.count()
+        self._callbacks = 0
+        self._working: set[object] = set()  # Jobs on goppi's threads.
+        self._job = threading.local()
+        self._sleepers: dict[concurrent.futures.Future[None], tuple[float, object]] = {}
+        self._running = 0
+        self._open = False
+
+    def __enter__(self) -> Self:
+        wall, before, loop_type = time.time, _skipped, asyncio.BaseEventLoop
+        call_soon, call_at, submit = loop_type.call_soon, loop_type.call_at, threads.submit
+
+        def counted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.Handle:
+            with self._changed:
+                self._callbacks += 1
+                self._loops.add(loop)
+            return call_soon(loop, *args, **kwargs)
+
+        def noted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:
+            timer = call_at(loop, *args, **kwargs)
+            with self._changed:
+                heapq.heappush(self._timers, (timer.when(), next(self._order), timer))
+            return timer
+
+        time.monotonic = _monotonic
+        self._patches = ExitStack()
+        self._patches.enter_context(patch.object(time, "time", lambda: wall() + _skipped - before))
+        self._patches.enter_context(patch.multiple(loop_type, call_soon=counted, call_at=noted))
+        self._patches.enter_context(patch.object(threads, "submit", lambda job: submit(self._tracked(job))))
+        self._open, self._driver = True, threading.Thread(target=self._drive, name="goppi-clock", daemon=True)
+        self._driver.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._open = False
+            self._changed.notify()
+        self._driver.join()
+        self._patches.close()
+        self._wake(float("inf"))
+
+    def advance(self, seconds: float) -> None:
+        """Jump at once, as between a run that waits for a person and its `resume`."""
+        global _skipped
+        self._check(seconds)
+        with self._changed:
+            _skipped += seconds
+        self._ping()
+
+    def sleep(self, seconds: float) -> None:
+        """For a sync tool. Each timer that falls due meanwhile fires on time, and what it starts can finish."""
+        self._alarm(seconds, getattr(self._job, "token", None)).result()
+
+    async def asleep(self, seconds: float) -> None:
+        await asyncio.wrap_future(self._alarm(seconds, None))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """In this block every wait on an event loop is skipped: retries, pacing and the stand-in's latency."""
+        self._check(0)
+        with self._changed:
+            self._running += 1
+            self._changed.notify()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+
+    def _check(self, seconds: float) -> None:
+        if not self._open:
+            raise RuntimeError("A Clock works only inside `with Clock() as clock:`")
+        if not 0 <= seconds < float("inf"):
+            raise ValueError(f"A clock cannot move by {seconds!r} seconds")
+
+    def _alarm(self, seconds: float, job: object) -> "concurrent.futures.Future[None]":
+        self._check(seconds)
+        alarm: concurrent.futures.Future[None] = concurrent.futures.Future()
+        with self._changed:
+            self._sleepers[alarm] = _monotonic() + seconds, job
+            self._working.discard(job)
+            self._changed.notify()
+        return alarm
+
+    def _tracked(self, job: Callable[[], None]) -> Callable[[], None]:
+        if getattr(job, "__name__", "") == "_watch":  # The watch for cancels lasts as long as any run.
+            return job
+        self._working.add(token := object())
+
+        def tracked() -> None:
+            self._job.token = token
+            try:
+                job()
+            finally:
+                self._working.discard(token)
+
+        return tracked
+
+    def _drive(self) -> None:
+        global _skipped
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._sleepers or self._running or not self._open)
+                if not self._open:
+                    return
+            settled_at = self._settle()
+            with self._changed:
+                if settled_at != self._callbacks or self._working:
+                    continue
+                if (due := self._next_due()) is not None:
+                    _skipped += max(0, due - _monotonic())
+                self._wake(_monotonic())
+
+    def _next_due(self) -> float | None:
+        self._sleepers = {alarm: sleep for alarm, sleep in self._sleepers.items() if not alarm.cancelled()}
+        if not (self._sleepers or self._running):
+            return None
+        while self._timers and self._timers[0][2].cancelled():
+            heapq.heappop(self._timers)
+        due = min((at for at, _ in self._sleepers.values()), default=None)
+        return heapq.heappop(self._timers)[0] if self._timers and (due is None or self._timers[0][0] < due) else due
+
+    def _wake(self, now: float) -> None:
+        for alarm, (at, job) in list(self._sleepers.items()):
+            if at <= now:
+                del self._sleepers[alarm]
+                self._working.update([job] if job else [])
+                with suppress(concurrent.futures.InvalidStateError):
+                    alarm.set_result(None)
+
+    def _settle(self) -> int:
+        """Until every loop has looked at its sockets several times in a row, and found nothing to do."""
+        quiet, seen, deadline = 0, self._callbacks, _real_monotonic() + _PATIENCE
+        while quiet < 3 and self._open:
+            for answered in self._ping():
+                answered.wait(1)
+            if self._working:
+                time.sleep(_NAP)
+            quiet, seen = quiet + 1 if seen == self._callbacks and not self._working else 0, self._callbacks
+            if _real_monotonic() > deadline:
+                self._working.clear()
+                break
+        return seen
+
+    def _ping(self) -> list[threading.Event]:
+        """A loop that sleeps knows nothing of a jump until it is woken."""
+        with self._changed:
+            loops = [loop for loop in self._loops if loop.is_running()]
+        pings = []
+        for loop in loops:
+            with suppress(RuntimeError):  # It has just closed.
+                loop.call_soon_threadsafe((answered := threading.Event()).set)
+                pings.append(answered)
+        return pings

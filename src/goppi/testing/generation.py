@@ -1,0 +1,69 @@
+"""From a step of the script to the message that the API would send."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from goppi.claude.models import lookup
+from goppi.core.values import Json, encode, text_of
+from goppi.testing import tokens
+from goppi.testing.cache import Lookup
+from goppi.testing.script import Reply, Request, thinking
+from goppi.testing.signatures import Signer
+
+
+@dataclass(frozen=True)
+class Accepted:
+    request: Request
+    signer: Signer
+    cache: Lookup
+    room: int  # What the window leaves for the reply.
+    at: float
+
+
+def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bool) -> Json:
+    body = accepted.request.body
+    content, stop_reason = [dict(block) for block in reply.content], reply.stop_reason
+    thinks = thinks and lookup(body["model"]).binds_thinking and "thinking" not in [b["type"] for b in content]
+    if thinks and content and body.get("thinking", {}).get("type", "adaptive") == "adaptive":
+        content.insert(0, thinking())
+    output = reply.usage.get("output_tokens", max(1, sum(map(tokens.block_tokens, content))))
+    if output > (most := min(body["max_tokens"], accepted.room)):
+        content, output = _cut(content, most / output), most
+        stop_reason = "max_tokens" if most == body["max_tokens"] else "model_context_window_exceeded"
+    usage = accepted.cache.usage | reply.usage | {"output_tokens": output}
+    if "compaction" in body:
+        summary = text_of(content) if stop_reason == "end_turn" else ""
+        content, stop_reason = ([accepted.signer.summary(summary)], "compaction") if summary else ([], stop_reason)
+        usage = {"input_tokens": 0, "output_tokens": 0, "iterations": [{"type": "compaction", **usage}]}
+    for block in content:
+        if block["type"] in ("tool_use", "server_tool_use"):
+            block.setdefault("id", f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(ids)}")
+        if block["type"] == "thinking":
+            block["signature"] = accepted.signer.sign(block["thinking"])
+        else:
+            accepted.signer.add(tokens.position("assistant", block))
+    return {
+        "id": f"msg_{next(ids)}",
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": content,
+        "stop_reason": stop_reason,
+        "stop_sequence": None,
+        "stop_details": reply.stop_details,
+        "usage": usage,
+    }
+
+
+def _cut(content: list[Json], share: float) -> list[Json]:
+    """The first `share` of a reply, with its last block cut short."""
+    room = share * sum(map(tokens.block_tokens, content))
+    for index, block in enumerate(content):
+        if (size := tokens.block_tokens(block)) > room:
+            field = {"text": "text", "thinking": "thinking", "tool_use": "input"}.get(block["type"])
+            if field is None:
+                return content[:index]
+            whole = block[field] if isinstance(block[field], str) else encode(block[field]).decode()
+            return [*content[:index], block | {field: whole[: int(len(whole) * room / size)]}]
+        room -= size
+    return content
