@@ -1,19 +1,23 @@
 """Which agent a command runs: the one that is named, or else the one that an earlier run was started with."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from goppi.agent import Agent
+from goppi.cli.default_agent import default_agent
 from goppi.cli.loading import load_agent
 from goppi.cli.options import existing_store
 from goppi.cli.origins import Hints, Origin, origin_of
 from goppi.cli.terminal import as_json
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
+from goppi.core.values import well_formed
 
 if TYPE_CHECKING:
     from goppi.demo import Demo
@@ -63,7 +67,10 @@ def choose_agent(
             from goppi.demo import Demo
 
             demo = stack.enter_context(Demo(live=origin.live, base_url=origin.base_url, store=store))
-        agent = demo.agent if demo else agent or Agent(name="goppi")
+            agent = demo.agent
+        elif not agent:
+            origin = replace(origin, folder=origin.folder or well_formed(os.getcwd()))
+            agent = default_agent(Path(origin.folder or ""))
         given: dict[str, Any] = {option: value for option, value in changes.items() if value}
         if limits and limits.given:
             given["limits"] = agent.limits.updated(limits.given)

@@ -14,7 +14,8 @@ from goppi.store.base import Stored
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     """Enough to build the agent again. With the server, or a local model's run would be resumed at Anthropic's."""
 
-    agent: str | None = None  # FILE.py:NAME; none for the plain agent and the demo's.
+    agent: str | None = None  # FILE.py:NAME; none for the default agent and the demo's.
+    folder: str | None = None  # The default agent's.
     demo: bool = False
     live: bool = False
     model: str | None = None

@@ -33,6 +33,8 @@ class Progress:
             self._line(f"  < {one_line(event.name)} {event.outcome}: {one_line(describe(event.result), 120)}")
         elif event.type == "retry":
             self._line(f"  ! asking again{f' in {event.delay:.1f}s' if event.delay else ''}: {one_line(event.reason)}")
+        elif event.type == "compaction":
+            self._line("  ! the older part of the conversation is summarised")
         elif event.type in ("turn", "end"):
             self._line(None)
 

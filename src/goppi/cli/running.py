@@ -33,7 +33,10 @@ def run(
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """Run an agent on a prompt."""
+    """Run an agent on a prompt.
+
+    With no agent named, one that can read and search the current folder answers.
+    """
     from goppi.cli.choosing import choose_agent
     from goppi.cli.driving import drive, report
     from goppi.cli.prompts import read_prompt

@@ -14,13 +14,11 @@ from typing import TextIO
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
+from goppi.core.display import CONTROLS, escaped, is_hidden
+from goppi.core.display import counted as counted
+from goppi.core.display import dollars as dollars
 from goppi.core.errors import GoppiError
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-# Also what takes no room or passes for a blank, which could hide something from an approver.
-_INVISIBLE = re.compile(
-    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
-)
 _NUMBER = re.compile(r"([~$]*[\d,.]+s?)?")
 _NARROWEST = 20
 
@@ -46,17 +44,13 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _escape(character: str) -> str:
-    return character.encode("unicode_escape").decode()
-
-
 def harmless(text: str) -> str:
-    return _CONTROLS.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n"))
+    return CONTROLS.sub(lambda match: escaped(match[0]), text.replace("\r\n", "\n"))
 
 
 def exact(text: str) -> str:
     """One line that shows every character, even where the terminal's code page lacks it."""
-    shown = "".join(c if c.isprintable() and not _INVISIBLE.match(c) else _escape(c) for c in text)
+    shown = "".join(escaped(c) if is_hidden(c) else c for c in text)
     encoding = sys.stderr.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -94,14 +88,6 @@ def print_json(value: object) -> None:
     is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
     text = json.dumps(msgspec.to_builtins(value), ensure_ascii=not is_utf8, indent=2)
     write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def dollars(cost: float, *, estimate: bool = False) -> str:
-    return f"{'~' if estimate else ''}${cost:.4f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:

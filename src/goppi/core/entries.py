@@ -120,6 +120,7 @@ class Asked(_Entry, frozen=True):
     one_hour: bool = False  # The lifetime of what it caches.
     compacts: int = 0  # It asks not for a turn, but for a summary of this many messages,
     by_server: bool = False  # through the API's own compaction.
+    first_party: bool = True  # Else it goes to a cloud or a gateway, without diagnostics.
 
 
 class Replied(_Entry, frozen=True):

@@ -31,7 +31,9 @@ def decide(
     reason: str | None = None,
     result: Any = None,
     is_error: bool = False,
+    parking: str | None = None,
 ) -> None:
+    """`parking` names the question that the person saw, where time may have passed since."""
     state, call = _find(store, run_id, call_id)
     if not call.needs:
         last = call.decisions[-1] if call.decisions else None
@@ -40,6 +42,8 @@ def decide(
     if (call.needs == "settlement") != (verdict == "settled"):
         right = "has begun and its outcome is unknown: settle it" if verdict != "settled" else "needs approve or deny"
         raise Conflict(f"Call {call_id} of run {run_id} {right}.")
+    if parking not in (None, state.parking(call)):
+        raise Conflict(f"Call {call_id} of run {run_id} now asks something else; look at it again.")
     parking, content = state.parking(call), None
     if verdict == "settled":
         content = describe(result_content(result)) if is_error else result_content(result)

@@ -74,7 +74,8 @@ async def _until_halted(scope: Scope, calls: Calls) -> Finish:
 
     def cut_in(finish: Finish | None = None) -> None:
         # Running out of money is no reason to leave the outcome of a write unknown.
-        if running and not halt.expired() and (not finish or finish.reason != "usd" or calls.can_be_cut_short):
+        for_money = finish and finish.reason in ("usd", "daily_usd")
+        if running and not halt.expired() and (not for_money or calls.can_be_cut_short):
             halt.reschedule(0)
 
     unwatch = journal.watch(cut_in)

@@ -34,6 +34,7 @@ from goppi.runtime.definition import Definition
 from goppi.runtime.groups import Group
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.journal import Journal, open_journal
+from goppi.runtime.purse import Allowance
 from goppi.runtime.scope import OnEvent, Scope, current_scope, tell
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.tree import Node
@@ -66,6 +67,8 @@ class Occasion:
     parent: Node | None = None
     spawned: Spawned | None = None
     only_store: bool = False  # Leave a new run for whoever resumes it.
+    unless_ended: bool = False  # Leave a run that has failed or been stopped, other than by an interruption, as it is.
+    allowance: Allowance | None = None
 
 
 def new_id(prefix: str = "run") -> str:
@@ -183,7 +186,7 @@ class Engine:
         async with open_journal(self.writer, run_id) as journal:
             await journal.claim()
             state, template = journal.state, self.definition.template
-            if state.status == "done":
+            if state.status == "done" or (occasion.unless_ended and not state.can_be_cancelled):
                 return await self._as_it_is(run_id, occasion)
             if state.setup != template.digest:
                 template = Template(decode_setup(await in_thread(self.writer.store.blob, state.setup)))
@@ -270,7 +273,7 @@ class Engine:
             long_waits = await renewal.expects_long_waits(
                 journal.store, self.name, pricer, can_renew=template.can_renew
             )
-        node = Node(journal, occasion.parent)
+        node = Node(journal, occasion.parent, occasion.allowance)
         await node.open(occasion.spawned)
         scope = Scope(
             journal, journal.state, template, self.transport, pricer, node, self.retries,

@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 from goppi.claude.request import Quote
+from goppi.core.steps import Finish
 from goppi.runtime.threads import deliver
 
 
@@ -58,3 +59,11 @@ class Purse:
         for purse in (self, *self._above):
             purse._open += 1
             purse._reserved += dollars
+
+
+class Allowance(Purse):
+    """A cap over unrelated runs, which no journal holds. `finish` is how one of them ends when too little is left."""
+
+    def __init__(self, cap: float, finish: Finish) -> None:
+        super().__init__(cap)
+        self.finish = finish

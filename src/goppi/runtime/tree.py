@@ -12,7 +12,7 @@ from goppi.core.entries import Entry, Spawned
 from goppi.core.run import Call
 from goppi.core.steps import Finish
 from goppi.runtime.journal import Journal
-from goppi.runtime.purse import Purse
+from goppi.runtime.purse import Allowance, Purse
 from goppi.runtime.threads import in_thread
 from goppi.store.trees import look_below, pending_in
 
@@ -22,8 +22,8 @@ Listener = Callable[[Finish], object]
 class Node:
     """Children may run on other event loops than their parent's."""
 
-    def __init__(self, journal: Journal, parent: "Node | None") -> None:
-        self.journal, self.parent = journal, parent
+    def __init__(self, journal: Journal, parent: "Node | None", allowance: Allowance | None = None) -> None:
+        self.journal, self.parent, self._allowance = journal, parent, allowance
         self.is_group = journal.state.started.kind != "agent"
         self.depth: int = 0 if parent is None or parent.is_group else parent.depth + 1
         self.halt: Finish | None = None  # Why it and all below it must stop, if they must.
@@ -43,7 +43,7 @@ class Node:
                 known = state.children.tallies[tally.child]
                 if not known or tally.child in state.children.untallied or tally != replace(known, at=tally.at):
                     self.journal.record(tally)
-        above = self.parent.purse if self.parent else None
+        above = self.parent.purse if self.parent else self._allowance
         self.purse = Purse(state.limits.usd, state.total_cost + state.total_held, above)
 
     async def close(self) -> None:
@@ -81,16 +81,17 @@ class Node:
     def out_of_money(self) -> Finish:
         """A parent's cap ends its whole tree. A group's leaves each item to find out whether it still fits."""
         tightest = self.purse.tightest()
-        node = next(node for node in self.lineage() if node.purse is tightest)
-        finish = steps.out_of_money(node.journal.state, tightest.spent, above=node is not self)
-        # Each agent up to that cap would only run into it in turn.
-        for above in self.lineage():
-            if above.is_group:
-                break
-            if above is node or (above.parent and above.parent.is_group) or not above.parent:
-                if above is not self:
-                    above.stop(finish)
-                break
+        capped = next((node for node in self.lineage() if node.purse is tightest), None)
+        if capped:
+            finish = steps.out_of_money(capped.journal.state, tightest.spent, above=capped is not self)
+        else:
+            assert isinstance(tightest, Allowance)
+            finish = tightest.finish
+        top = self  # Each agent up to that cap would only run into it in turn.
+        while top is not capped and top.parent and not top.parent.is_group:
+            top = top.parent
+        if top is not self:
+            top.stop(finish)
         return finish
 
     async def tell(self, entry: Entry, *, durable: bool = False) -> None:

@@ -13,13 +13,11 @@ from goppi.tools.results import MAX_DOCUMENT_BYTES, MAX_IMAGE_BYTES, Document, I
 from goppi.tools.tool import Tool
 from goppi.toolsets import edits
 from goppi.toolsets.files_search import MOST_FILES, Search
-from goppi.toolsets.folder import HIDDEN, Folder, Hidden, composed
+from goppi.toolsets.folder import HIDDEN, VERSION_CONTROL, Folder, Hidden, checked_root, composed
 
 MAX_READ_CHARACTERS = 1_000_000
 MAX_EDIT_BYTES = 10 * 2**20
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
-# They hold remotes' tokens, and hooks that would run whatever was written to them.
-_VERSION_CONTROL = (".git", ".hg", ".svn")
 
 
 class Files:
@@ -31,12 +29,9 @@ class Files:
     """
 
     def __init__(self, folder: str | os.PathLike[str], write: bool = False, *, hidden: Iterable[str] = HIDDEN) -> None:
-        root = Path(folder).expanduser().resolve()
-        if not root.is_dir():
-            raise SetupError(f"Files: {os.fspath(folder)!r} is not a folder")
-        is_secret = Hidden(hidden)
+        root, is_secret = checked_root(folder, "Files"), Hidden(hidden)
         self._folder = Folder(
-            root, lambda path: os.path.basename(path).lower() in _VERSION_CONTROL or is_secret(path), links=True
+            root, lambda path: os.path.basename(path).lower() in VERSION_CONTROL or is_secret(path), links=True
         )
         self._write = write
 

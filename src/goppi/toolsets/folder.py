@@ -21,8 +21,19 @@ HIDDEN = (
     *(".aws", ".azure", ".kube", ".docker", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
     *("credentials.json", ".credentials.json", "*_credentials.json", "service[-_]account*.json", "*.tfstate*"),
 )
+# They hold remotes' tokens, and hooks that would run whatever was written to them.
+VERSION_CONTROL = (".git", ".hg", ".svn")
 DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _BESIDE_A_STORE = re.compile(r"-(wal|shm|journal|holders)$")
+
+
+def checked_root(folder: str | os.PathLike[str], toolset: str) -> Path:
+    root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise SetupError(f"{toolset}: {os.fspath(folder)!r} is not a folder")
+    if root == root.parent:  # With /proc, and so every process's variables.
+        raise SetupError(f"{toolset}: the root folder is the whole machine; name another")
+    return root
 
 
 class Hidden:

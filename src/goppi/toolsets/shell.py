@@ -4,19 +4,17 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.tools.context import OutcomeUnknown, ToolError
 from goppi.tools.tool import Tool
-from goppi.toolsets.folder import HIDDEN, Hidden
+from goppi.toolsets.folder import HIDDEN, VERSION_CONTROL, Hidden, checked_root
 from goppi.toolsets.sandbox import ENVIRONMENT, NoSandbox, Sandbox
 from goppi.toolsets.shell_process import MOST_BYTES, run_bounded
 
 log = logging.getLogger("goppi")
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KB in one argument.
-_VERSION_CONTROL = (".git", ".hg", ".svn")
 
 
 class Shell:
@@ -38,11 +36,7 @@ class Shell:
         history: bool = False,
         timeout: float = 60,
     ) -> None:
-        self._folder = Path(folder).expanduser().resolve()
-        if not self._folder.is_dir():
-            raise SetupError(f"Shell: {os.fspath(folder)!r} is not a folder")
-        if self._folder == self._folder.parent:
-            raise SetupError("Shell: the root folder is the whole machine, which no sandbox confines; name another")
+        self._folder = checked_root(folder, "Shell")
         if not (timeout and timeout > 0):
             raise SetupError(f"Shell: timeout={timeout!r} must be seconds, above zero")
         if os.name != "posix":
@@ -51,7 +45,7 @@ class Shell:
         self._write, self._timeout = write, timeout
         self._sandbox: Sandbox | None = None
         try:
-            self._sandbox = Sandbox(self._folder, [*hidden, *(() if history else _VERSION_CONTROL)], write=write)
+            self._sandbox = Sandbox(self._folder, [*hidden, *(() if history else VERSION_CONTROL)], write=write)
         except NoSandbox as why:
             log.warning("Shell commands run with your own access, so each needs approval: %s", why)
         self._only_reads = self.sandboxed and not write
