@@ -87,7 +87,7 @@ def warn(text: str) -> None:
 def print_json(value: object) -> None:
     is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
     text = json.dumps(msgspec.to_builtins(value), ensure_ascii=not is_utf8, indent=2)
-    write(_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
+    write(CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
