@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 DEFAULT_MODEL = "claude-sonnet-5-6"
+CURRENT_MODELS = ("claude-opus-5-6", DEFAULT_MODEL, "claude-haiku-5-5")
 EFFORTS: tuple[Effort, ...] = ("low", "medium", "high", "xhigh", "max")
 
 
@@ -37,6 +38,7 @@ class Model:
     compacts: bool = False  # On the server.
     strict: StrictLimits = StrictLimits()
     min_cached: int = 512  # Tokens; a shorter prefix is silently not cached.
+    retires: str | None = None  # The announced day, on the Claude API.
 
 
 _KNOWN = Model(known=True, compacts=True)
@@ -62,7 +64,7 @@ MODELS = {
     "claude-opus-4-7": replace(_KNOWN, system_role=False, min_cached=2048),
     "claude-opus-4-6": _V4_6,
     "claude-sonnet-4-6": replace(_V4_6, min_cached=1024),
-    "claude-opus-4-5": replace(_V4_5, efforts=("low", "medium", "high")),
+    "claude-opus-4-5": replace(_V4_5, efforts=("low", "medium", "high"), retires="2027-01-22"),
     "claude-haiku-4-5": replace(_V4_5, efforts=()),
 }
 _RETIRED = re.compile(r"claude-(3-.*|sonnet-4(-0|-5)?|opus-4(-0|-1)?)")
@@ -80,6 +82,11 @@ def lookup(model_id: str) -> Model:
     model = MODELS.get(plain_id(model_id), Model())
     on_a_cloud = "anthropic." in model_id or "@" in model_id  # Only the Claude API has the wider strict limits.
     return replace(model, strict=StrictLimits()) if on_a_cloud else model
+
+
+def is_claude(model_id: str) -> bool:
+    """Else it is another maker's, behind a server that speaks the Messages API."""
+    return "claude" in model_id
 
 
 def is_retired(model_id: str) -> bool:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from goppi.claude.models import plain_id
+from goppi.claude.models import is_claude, plain_id
 from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
@@ -152,7 +152,7 @@ class Pricer:
         total, context = Usage(), 0
         cost = read = output = searching = uncached = 0.0
         # Another maker's model behind a compatible server is priced as the Claude that was asked for.
-        estimated = bool(answered_by and not self.own and "claude" not in answered_by)
+        estimated = bool(answered_by and not self.own and not is_claude(answered_by))
         for part in parts:
             usage, prices = read_usage(part), self.tariff(part.get("model"), fast=fast)
             rates = prices.rates(prompt := usage.prompt)
