@@ -192,7 +192,7 @@ class State:
             self.setbacks[entry.verdict] += 1
         if entry.verdict == "cut" and entry.stop_reason == "max_tokens":
             self.room = max(self.room, self.asked.max_tokens)
-        if entry.verdict in KEPT or self.overflowed:
+        if entry.verdict in KEPT or (self.overflowed and not self.text_goes_on):
             self.text = self.text + text if self.text_goes_on else text or self.text
             self.output_text = (self.output_text if self.token else "") + closing_text(entry.content)
             self.text_goes_on = entry.verdict in ("cut_text", "paused") and (self.text_goes_on or bool(text))

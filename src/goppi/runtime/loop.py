@@ -59,7 +59,7 @@ async def _steps(scope: Scope, calls: Calls) -> Finish:
         elif isinstance(step, Compact):
             finish = await summaries.compact(scope, attempts, step)
         else:
-            with Renewal(scope):
+            async with Renewal(scope):
                 finish = await calls.answer()
     return finish
 
