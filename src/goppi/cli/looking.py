@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 import typer
 
 from goppi.cli.options import AgentName, AsJson, RunId, StorePath, existing_store, time_ago
-from goppi.cli.terminal import as_json, dollars, harmless, print_json, say, table, write
+from goppi.cli.terminal import as_json, harmless, print_json, say, table, write
 from goppi.core.errors import NotFound, SetupError
+from goppi.core.values import decode
 
 
 def runs(
@@ -17,6 +18,12 @@ def runs(
     status: Annotated[
         Literal["running", "waiting", "done", "stopped", "failed"] | None, typer.Option(help="Only such runs.")
     ] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="Only runs with all these words in their texts, children too.")
+    ] = None,
+    children: Annotated[
+        bool, typer.Option("--all", help="Also subagents' runs, and those of maps and workflows.")
+    ] = False,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to list.")] = 20,
     store: StorePath = None,
     json: AsJson = False,
@@ -25,7 +32,8 @@ def runs(
     from goppi.cli import views
 
     try:
-        found = list(itertools.islice(existing_store(store).runs(agent=agent, status=status), limit))
+        listed = existing_store(store).runs(agent=agent, status=status, children=children or bool(search), text=search)
+        found = list(itertools.islice(listed, min(limit, sys.maxsize)))
     except NotFound:
         if store:
             raise
@@ -35,43 +43,43 @@ def runs(
     elif not found:
         say("No runs.")
     else:
-        states = [f"{run.status} ({run.reason})" if run.reason else run.status for run in found]
         table(
             ["id", "started", "agent", "status", "turns", "cost", "prompt"],
-            (
-                [run.id, views.local_time(run.started_at), run.agent, state, run.turns, dollars(run.cost), run.prompt]
-                for run, state in zip(found, states, strict=True)
-            ),
+            ([run.id, views.local_time(run.started_at), *views.run_cells(run, run.turns)] for run in found),
         )
 
 
 def show(
     run_id: RunId,
-    full: Annotated[bool, typer.Option("--full", help="Whole texts, arguments and results.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Whole texts, arguments and results, and every child.")] = False,
+    request: Annotated[
+        int | None, typer.Option(metavar="TURN", help="Print the request of this turn, as JSON.")
+    ] = None,
+    html: Annotated[bool, typer.Option("--html", help="Write one page that needs nothing else, to ID.html.")] = False,
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="PATH", help="Write that page here.")] = None,
     store: StorePath = None,
     json: AsJson = False,
 ) -> None:
-    """Show a run's texts, calls, tokens and cost."""
-    from goppi.cli import views
-    from goppi.cli.origins import Hints, origin_of
-    from goppi.store.trees import load_run
+    """Show a run's texts, calls, children, tokens and cost."""
+    from goppi.cli import showing, viewing
+    from goppi.reports.trace import trace_of
 
+    if (html or output) and (json or request is not None):
+        raise SetupError("--html goes with neither --json nor --request.")
     opened = existing_store(store)
-    stored = opened.load(opened.resolve(run_id))
-    run = load_run(opened, opened.resolve(run_id))
-    if json:
-        print_json(run.to_dict())
+    run_id = opened.resolve(run_id)
+    if html or output:
+        viewing.write_html(opened, run_id, output)
         return
-    say(views.status_line(run))
-    base = f", {'forked from' if run.base.fork else 'after'} {run.base.run_id}" if run.base else ""
-    say(f"agent {run.agent}, model {run.model}, started {views.local_time(run.started_at)}{base}")
-    if (origin := origin_of(stored)) and origin.is_scripted:
-        say("The model was the demo's script; its tokens and costs are simulated.")
-    say()
-    views.transcript(run, full=full)
-    say()
-    views.turn_table(run)
-    views.next_steps(run, Hints.of(stored, store), sys.stdout)
+    trace = trace_of(opened, opened.load(run_id))
+    if request is not None:
+        from goppi.reports.trace_requests import request_of
+
+        print_json(decode(request_of(opened, trace, request).body))
+    elif json:
+        print_json(trace.run.to_dict())
+    else:
+        showing.show_run(opened, trace, store, full=full)
 
 
 def audit(

@@ -7,6 +7,8 @@ from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -21,7 +23,7 @@ class Visitor:
         return self.owner in (None, owner)
 
 
-Who: TypeAlias = Callable[[Request], Visitor | None | Awaitable[Visitor | None]]
+Who: TypeAlias = Callable[[Request], Visitor | Awaitable[Visitor | None] | None]
 
 
 def token_of(request: Request) -> str | None:
@@ -43,12 +45,30 @@ def with_token(token: str, visitor: Visitor | None = None) -> Who:
     return who
 
 
+def with_ticket(app: ASGIApp, ticket: str, token: str) -> ASGIApp:
+    """`/TICKET` signs in, once. It is for a browser's command line, which every user of the machine can read."""
+    unused = {f"/{ticket}"}
+
+    async def entrance(scope: Scope, receive: Receive, send: Send) -> None:
+        is_ticket = scope.get("path") in unused
+        if is_ticket:
+            unused.clear()
+        await (RedirectResponse(f"./?token={token}", 303) if is_ticket else app)(scope, receive, send)
+
+    return entrance
+
+
 def remember(request: Request, response: Response, token: str) -> None:
-    """With no path, the browser keeps the cookie to the viewer's own folder, even behind a proxy that renames it."""
+    """An empty token signs out."""
+    # With no path, the browser keeps the cookie to the viewer's own folder, even behind a proxy that renames it.
     secure = request.url.scheme == "https"
     response.set_cookie(
         _cookie(request), quote(token, safe=""), path=None, secure=secure, httponly=True, samesite="strict"
     )
+
+
+def has_cookie(request: Request) -> bool:
+    return _cookie(request) in request.cookies
 
 
 def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:

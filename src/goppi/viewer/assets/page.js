@@ -1,0 +1,74 @@
+"use strict";
+const main = document.querySelector("main");
+const all = (selector) => [...main.querySelectorAll(selector)];
+const FIELDS = "input:not([type=checkbox]), textarea, select";
+let served = main.innerHTML;
+
+function localiseTimes() {
+  for (const time of all("time")) time.textContent = new Date(time.dateTime).toLocaleString("sv-SE");
+}
+
+// By a key's place and not its letter, so that they also work while the keyboard is in Hangul.
+addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches(FIELDS)) return;
+  const step = { KeyJ: 1, KeyK: -1 }[event.code];
+  if (step) {
+    const rows = all("[data-row]");
+    const here = rows.findIndex((row) => (row.closest("tr") ?? row).contains(document.activeElement));
+    const next = here < 0 ? rows.find((row) => row.getBoundingClientRect().top >= 0) : rows[here + step];
+    next?.focus();
+  } else if (event.key === "/" && document.querySelector("#news")) {
+    event.preventDefault();
+    const search = document.querySelector("#search");
+    if (search) search.select();
+    else location.href = "./#search";
+  }
+});
+
+function isInUse() {
+  const edited = (input) => input.value !== input.defaultValue || input.checked !== input.defaultChecked;
+  const chosen = all("option").some((option) => option.index && option.selected !== option.defaultSelected);
+  return chosen || all("input").some(edited) || document.activeElement.matches(FIELDS) || !getSelection().isCollapsed;
+}
+
+function replace(fresh) {
+  const open = all("details[open][id]").map((details) => details.id);
+  const focusable = () => all("a[href], summary, button, [data-row]");
+  const name = (element) => element.closest("[id]").id + element.tagName + element.getAttribute("href");
+  const focused = focusable().includes(document.activeElement) && name(document.activeElement);
+  served = main.innerHTML = fresh.innerHTML;
+  main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
+  for (const id of open) document.getElementById(id)?.setAttribute("open", "");
+  focusable().find((element) => name(element) === focused)?.focus({ preventScroll: true });
+  localiseTimes();
+}
+
+async function refresh() {
+  const news = document.querySelector("#news");
+  const response = await fetch(location.href).catch(() => null);
+  if (!response?.ok) {
+    news.textContent = "Not connected";
+    return;
+  }
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
+  const changed = fresh.innerHTML !== served;
+  // Another call's Approve button must never slide under the pointer.
+  const frozen = changed && main.querySelector("form.decision");
+  const text = frozen ? "This page has changed: reload it" : "Live";
+  if (news.textContent !== text) news.textContent = text;
+  news.classList.toggle("stale", Boolean(frozen));
+  if (changed && !frozen && !isInUse()) replace(fresh);
+  if (!main.hasAttribute("data-live")) news.textContent = "";
+}
+
+async function follow() {
+  for (let took = 0; main.hasAttribute("data-live"); ) {
+    await new Promise((done) => setTimeout(done, Math.max(1000, 10 * took))); // A dear page is asked for rarely.
+    const began = performance.now();
+    if (!document.hidden) await refresh().catch(console.error);
+    took = Math.min(performance.now() - began, 3000);
+  }
+}
+
+localiseTimes();
+follow();
