@@ -21,6 +21,7 @@ class Answer:
     outcome: Outcome
     content: Content
     seconds: float = 0
+    began: float = 0
 
 
 @dataclass(frozen=True, slots=True)

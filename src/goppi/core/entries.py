@@ -229,6 +229,7 @@ class Answered(_Entry, frozen=True):
     note: str | None = None
     input: Json | None = None  # Only where a hook changed it.
     stored: str | None = None  # The digest of the whole text, where `content` has only an excerpt.
+    began: float = 0  # A read may have ended long before it is recorded.
 
 
 class Spawned(_Entry, frozen=True):

@@ -110,6 +110,7 @@ async def reconcile(scope: Scope, call: Call, ready: Ready, key: str) -> Answer 
 async def conclude(
     scope: Scope, call: Call, ready: Ready, key: str, value: Any, error: BaseException | None, *, seconds: float
 ) -> Answer:
+    began = round(time.time() - seconds, 4)
     try:
         content = error_content(error) if error else result_content(value)
     except Exception as problem:
@@ -125,8 +126,8 @@ async def conclude(
             error, content = problem, notes.WITHHELD
             break
     if isinstance(error, OutcomeUnknown) and ready.tool.effect != "read":
-        return Answer("unknown", describe(content), seconds)
-    return Answer("error" if error else "ok", describe(content) if error else content, seconds)
+        return Answer("unknown", describe(content), seconds, began)
+    return Answer("error" if error else "ok", describe(content) if error else content, seconds, began)
 
 
 def _for_hook(call: Call, ready: Ready) -> Call:

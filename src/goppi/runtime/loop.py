@@ -20,7 +20,20 @@ from goppi.runtime.scope import Scope, current_scope
 
 async def advance(scope: Scope) -> Run[Any]:
     """Take a held run as far as it can go, and let go of it."""
-    journal, outer = scope.journal, current_scope.set(scope)
+    outer = current_scope.set(scope)
+    try:
+        await _to_its_end(scope)
+        run = scope.snapshot()
+        if scope.hooks.after_run:
+            await hooks.notify(scope.hooks.after_run, scope.context(), run)
+    finally:
+        current_scope.reset(outer)
+    scope.emit(events.End(run))
+    return run
+
+
+async def _to_its_end(scope: Scope) -> None:
+    journal = scope.journal
     try:
         await journal.commit()
         scope.emit(events.Start(journal.run_id))
@@ -33,13 +46,6 @@ async def advance(scope: Scope) -> Run[Any]:
         if scope.state.length <= 1 or (scope.node.parent and not scope.node.parent.is_group):
             raise
         raise StoreError(f"{error} The run has stopped; mend that, then: {resume_command(journal.run_id)}") from error
-    finally:
-        current_scope.reset(outer)
-    run = scope.snapshot()
-    if scope.hooks.after_run:
-        await hooks.notify(scope.hooks.after_run, scope.context(), run)
-    scope.emit(events.End(run))
-    return run
 
 
 async def _steps(scope: Scope, calls: Calls) -> Finish:

@@ -37,8 +37,8 @@ class Tool(Generic[P, R]):
     """A function that the model can call. Without `input_schema`, its hints and docstring give one.
 
     Args:
-        effect: `read` calls run in parallel and may repeat; `write` calls run in order and are not
-            repeated by accident; `irreversible` calls also need approval.
+        effect: `read` calls run in parallel and may repeat; `write` calls (the default) run in order and
+            are not repeated by accident; `irreversible` calls also need approval.
         idempotent: Running the call twice with one idempotency key does no harm.
         approval: True, False, or a predicate on the arguments. By default only `irreversible` needs it.
         reconcile: Closes an unknown outcome. Returns the call's result if it took effect, raises
@@ -58,7 +58,7 @@ class Tool(Generic[P, R]):
         name: str | None = None,
         description: str | None = None,
         input_schema: Json | None = None,
-        effect: Effect = "write",
+        effect: Effect | None = None,
         idempotent: bool = False,
         approval: bool | Callable[..., Any] | None = None,
         reconcile: Callable[..., Any] | None = None,
@@ -75,6 +75,7 @@ class Tool(Generic[P, R]):
         self.name = name or name_of(fn)
         if not _NAME.fullmatch(self.name):
             raise SetupError(f"Tool {self.name!r}: give it a name= of up to 128 ASCII letters, digits, _ and -")
+        self.declares_effect, effect = effect is not None, "write" if effect is None else effect
         if effect not in get_args(Effect):
             raise SetupError(f"Tool {self.name}: effect={effect!r} is not read, write or irreversible")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -119,7 +120,7 @@ class Tool(Generic[P, R]):
         definitions, effects = list(definitions), effects or {}
         if strangers := effects.keys() - {definition.get("name") for definition in definitions}:
             raise SetupError(f"effects= names no tool of these definitions: {', '.join(sorted(strangers))}")
-        return [_from_definition(d, executor, effect=effects.get(d.get("name", ""), "write")) for d in definitions]
+        return [_from_definition(d, executor, effect=effects.get(d.get("name", ""))) for d in definitions]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
