@@ -12,7 +12,7 @@ from wire import KEY, WAYS, agent_for, gateway, run_at, serve
 
 from goppi import Agent, Retries, RunError, SetupError
 from goppi.claude.failures import Failure, api_failure
-from goppi.runtime import turns
+from goppi.runtime import attempts
 from goppi.testing import Fault, ScriptedModel, call
 
 
@@ -24,8 +24,9 @@ def clock(monkeypatch):
     async def sleep(seconds):
         clock.now += seconds
 
-    monkeypatch.setattr(turns, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
-    monkeypatch.setattr(turns, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(attempts, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
+    monkeypatch.setattr(attempts, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(Retries, "shared_delay", lambda *_: 0)  # That wait is the pacer's, and has its own tests.
     return clock
 
 
@@ -62,11 +63,9 @@ def test_a_very_long_retry_after_fails_at_once_and_says_how_long(scripted):
     assert "3600 seconds" in failed(agent).detail
 
 
-@pytest.mark.parametrize(
-    ("first_delay", "attempts", "most"), [(0.5, 1, 0.5), (0.5, 4, 4), (0.5, 5000, 15), (40, 1, 40)]
-)
-def test_backoff_doubles_with_jitter_up_to_a_ceiling(first_delay, attempts, most):
-    delays = {Retries(first_delay=first_delay).delay(Failure("connection", ""), attempts, 0) for _ in range(50)}
+@pytest.mark.parametrize(("first_delay", "tries", "most"), [(0.5, 1, 0.5), (0.5, 4, 4), (0.5, 5000, 15), (40, 1, 40)])
+def test_backoff_doubles_with_jitter_up_to_a_ceiling(first_delay, tries, most):
+    delays = {Retries(first_delay=first_delay).delay(Failure("connection", ""), tries, 0) for _ in range(50)}
     assert len(delays) > 40 and most / 2 <= min(delays) and max(delays) <= most
 
 

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from wire import KEY, WAYS, gateway, play, run_at, serve
 from yarl import URL
 
-from goppi import Agent, Limits, Retries, RunError, SetupError
+from goppi import Agent, Limits, Retries, RunError, SetupError, tool
 from goppi.claude.http import _proxy_for
 from goppi.testing import Fault, ScriptedModel, call
 
@@ -126,7 +126,9 @@ def test_a_long_history_arrives_whole(way):
         """Give a page."""
         return "가나다 " * 4000
 
-    played = play(way, [*(call("export", page=page) for page in range(5)), "ok"], tools=[export])
+    played = play(
+        way, [*(call("export", page=page) for page in range(5)), "ok"], tools=[tool(result_tokens=None)(export)]
+    )
     assert played.run.text == "ok" and int(played.seen[-1].headers["content-length"]) > 150_000
 
 

@@ -54,6 +54,13 @@ class Retries:
         backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), longest) * random.uniform(0.5, 1)
         return max(backoff, failure.retry_after + backoff / 4)
 
+    def shared_delay(self, failure: "Failure") -> float:
+        """How long all requests to that model wait. It does not double, or a queue would outlast an outage by hours."""
+        crowded = failure.status in (429, 529) or failure.kind in ("rate_limit_error", "overloaded_error")
+        if not (crowded and failure.retryable) or failure.retry_after > _LONGEST_RETRY_AFTER:
+            return 0
+        return failure.retry_after or self.first_delay / 2
+
 
 class Failure(Exception):
     """`kind` is the API's error type, or `connection`, `stall` or `broken_stream`."""

@@ -26,11 +26,11 @@ class SdkTransport(Transport):
         if not isinstance(client, AsyncAPIClient):
             raise SetupError(f"client= takes an async client such as AsyncAnthropic(), not {type(client).__name__}")
         self._client: Any = client
-        self.first_party, self.account = not is_cloud(client), id(client)
+        self.first_party = not is_cloud(client)
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
         self._given = tuple(value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
-        self.secrets = self._given
+        self.secrets, self.account = self._given, (str(client.base_url), hash(self._given))
         headers = {name.lower(): value for name, value in client.default_headers.items()}
         self._betas = headers.get("anthropic-beta")
 

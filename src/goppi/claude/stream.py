@@ -35,7 +35,7 @@ class Reader:
         self.malformed: dict[str, str] = {}  # By call id, arguments that are not a JSON object.
         self.complete = False
         self.received = 0  # Bytes.
-        self.on_start: Callable[[], None] = _ignore  # The prompt has been read, and so is cached.
+        self.on_start: list[Callable[[], None]] = []  # The prompt has been read, and so is cached.
         self._on_text, self._on_thinking, self._on_call = on_text, on_thinking, on_call
         self._streaming = False
         self._buffer: list[bytes] = []
@@ -159,7 +159,8 @@ class Reader:
                 message = event["message"]
                 message["usage"] = _checked(message.get("usage") or {})
                 self.message = message
-                self.on_start()
+                for started in self.on_start:
+                    started()
             case "message_delta":
                 # Counts are cumulative: replace, never add.
                 usage = _checked(event.pop("usage", None) or {})

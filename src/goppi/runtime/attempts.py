@@ -3,19 +3,23 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import msgspec
 
 from goppi.claude.failures import Failure
+from goppi.claude.pacing import Pacer, pacer_for
 from goppi.claude.request import Quote, Template
 from goppi.claude.stream import Reader
-from goppi.core import events
+from goppi.core import events, sizes
 from goppi.core.entries import Asked, Broke, Compacted, Rebased, Replied
 from goppi.core.steps import Finish
+from goppi.runtime import warming
 from goppi.runtime.scope import Scope
 
 BYTES_A_TOKEN = 3
 _FASTEST_TOKENS_A_SECOND = 1_000  # Bounds what a broken stream can have generated unseen.
+_UNPACED = nullcontext()
 # The entry for a whole reply, given the seconds that it took.
 Conclude = Callable[[float], Replied | Compacted | Broke]
 
@@ -28,7 +32,20 @@ class Attempts:
         self._rebased: set[str] = set()
 
     async def make(self, asked: Asked, quote: Quote, reader: Reader, conclude: Conclude) -> Failure | None:
-        """With `asked.reserved` set aside. However it ends, the journal has the request and its outcome."""
+        """With `asked.reserved` set aside. A request that is still held back leaves nothing in the journal."""
+        scope = self.scope
+        try:
+            ticket = await admit(scope, _uncached_tokens(scope, quote), reader) if _pacer(scope).is_needed else _UNPACED
+        except BaseException:
+            scope.node.purse.settle(asked.reserved, 0)
+            raise
+        if ticket is not _UNPACED or not scope.transport.first_party:
+            asked = msgspec.structs.replace(asked, at=time.time(), first_party=scope.transport.first_party)
+        with ticket:
+            return await self._make(asked, quote, reader, conclude)
+
+    async def _make(self, asked: Asked, quote: Quote, reader: Reader, conclude: Conclude) -> Failure | None:
+        """However it ends, the journal has the request and its outcome."""
         scope, state, journal = self.scope, self.scope.state, self.scope.journal
         journal.record(asked)
         began, failure, sent, spent = time.monotonic(), None, False, asked.reserved
@@ -36,7 +53,7 @@ class Attempts:
             await journal.commit()
             if not state.cancelled:
                 began, sent = time.monotonic(), True
-                body = scope.template.body(state, asked, diagnose=scope.transport.first_party)
+                body = scope.template.body(state, asked, diagnose=asked.first_party)
                 await send(scope, body, reader)
         except Failure as error:
             failure = error
@@ -121,8 +138,35 @@ class Attempts:
         return True
 
 
+async def admit(scope: Scope, uncached_tokens: int, reader: Reader) -> AbstractContextManager[None]:
+    """Wait until the rate limits have room. Record and `send` the request inside the block that this gives."""
+    return await _pacer(scope).admit(reader, uncached_tokens, scope.state.started.at)
+
+
+def _pacer(scope: Scope) -> Pacer:
+    return pacer_for(scope.transport.account, scope.template.setup.model)
+
+
+def _uncached_tokens(scope: Scope, quote: Quote) -> int:
+    state, cache = scope.state, scope.state.cache
+    if not state.turns and warming.is_warm(scope):
+        return sizes.blocks_bound(state.prompt) // BYTES_A_TOKEN
+    measured = state.conversation.size or 0
+    cached = cache.tokens if time.time() < cache.used_at + cache.lifetime else 0
+    return max(0, measured - cached) + max(0, quote.tokens - sizes.REQUEST_OVERHEAD - measured) // BYTES_A_TOKEN
+
+
 async def send(scope: Scope, body: list[bytes], reader: Reader) -> None:
     """Leaves a whole message in `reader`, or raises `Failure`."""
+    try:
+        await _exchange(scope, body, reader)
+    except Failure as failure:
+        if delay := scope.retries.shared_delay(failure):
+            _pacer(scope).hold(delay)
+        raise
+
+
+async def _exchange(scope: Scope, body: list[bytes], reader: Reader) -> None:
     stall = scope.retries.stall
     try:
         async with asyncio.timeout(None) as silence:

@@ -1,18 +1,22 @@
 """One turn of the model."""
 
+import logging
 import time
 from functools import partial
+
+import msgspec
 
 from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, steps
-from goppi.core.entries import Asked, Replied
+from goppi.core.entries import Asked, Replied, Started
 from goppi.core.replies import judge
+from goppi.core.run import Turn
 from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, misses, warming
 from goppi.runtime.attempts import BYTES_A_TOKEN, Attempts
 from goppi.runtime.calls import Calls
-from goppi.runtime.scope import Scope, tell
+from goppi.runtime.scope import Scope, log, tell
 
 
 async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Finish | None:
@@ -41,10 +45,13 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
     if not state.reply:
         return None  # Cancelled before it was sent.
 
-    if misses.is_suspect(scope, cached, asked):
-        await misses.explain(scope, cached, asked, reader.message)
     turn = state.turns[-1]
+    if misses.is_suspect(scope, cached, asked):
+        as_sent = msgspec.structs.replace(asked, at=time.time() - turn.latency)  # The pacer may have held it.
+        await misses.explain(scope, cached, as_sent, reader.message)
     scope.emit(events.TurnEnd(turn.number, turn.stop_reason, turn.usage, turn.cost, turn.latency))
+    if log.isEnabledFor(logging.INFO):
+        _log_turn(state.started, turn)
     if scope.hooks.after_model:
         await hooks.notify(scope.hooks.after_model, scope.context(), turn)
     if max_tokens < step.max_tokens and turn.stop_reason == "max_tokens" and not step.summary:
@@ -66,7 +73,7 @@ def _reader(scope: Scope, calls: Calls, step: Ask) -> Reader:
 
 def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: float) -> Replied:
     message, setup = reader.message, scope.template.setup
-    bill = scope.pricer.bill(message.get("usage") or {})
+    bill = scope.pricer.bill(message.get("usage") or {}, message.get("model"))
     if guessed := not (bill.usage.prompt or bill.usage.output):  # A server that reports nothing is not free.
         output = min(asked.max_tokens, reader.generated // BYTES_A_TOKEN)
         bill = scope.pricer.bill({"input_tokens": quote.tokens, "output_tokens": output})
@@ -87,4 +94,28 @@ def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: 
         details,
         (message.get("container") or {}).get("id"),
         reader.malformed,
+        bill.split,
     )
+
+
+def _log_turn(started: Started, turn: Turn) -> None:
+    """Nothing that a user, the model or a tool wrote."""
+    usage = turn.usage
+    fields = {
+        "run_id": started.run_id,
+        "agent": started.agent,
+        "model": turn.model,
+        "turn": turn.number,
+        "stop_reason": turn.stop_reason,
+        "request_id": turn.request_id,
+        "tool_calls": len(turn.calls),
+        "input_tokens": usage.input,
+        "cache_read_tokens": usage.cache_read,
+        "cache_write_tokens": usage.cache_write,
+        "output_tokens": usage.output,
+        "cost": turn.cost,
+        "latency": turn.latency,
+    }
+    summary = "%s turn %d: %s, %d tokens in, %d out, $%.4f, %.1f s"
+    counts = usage.prompt, usage.output, turn.cost, turn.latency
+    log.info(summary, started.run_id, turn.number, turn.stop_reason, *counts, extra=fields)

@@ -60,13 +60,23 @@ async def take_turn(scope: Scope, reader: Reader) -> AbstractContextManager[None
     while True:
         with _lock:
             now = time.monotonic()
-            cold = [prefix for prefix in prefixes if not now < _warm_until.get(prefix, 0) <= now + _WARM_FOR]
+            cold = [prefix for prefix in prefixes if not _is_warm(prefix, now)]
             gate = next((_warming[prefix] for prefix in cold if prefix in _warming), None)
             if gate is None or now >= deadline:
                 lead = _Lead(prefixes, cold)
-                reader.on_start = lead.started
+                reader.on_start.append(lead.started)
                 return lead
         await asyncio.wait([asyncio.wrap_future(gate)], timeout=deadline - now)
+
+
+def is_warm(scope: Scope) -> bool:
+    """Whether another run has cached all that comes before this one's prompt."""
+    prefixes, now = list(_prefixes(scope)), time.monotonic()
+    return bool(prefixes) and all(_is_warm(prefix, now) for prefix in prefixes)
+
+
+def _is_warm(prefix: Hashable, now: float) -> bool:
+    return now < _warm_until.get(prefix, 0)
 
 
 def _prefixes(scope: Scope) -> Iterator[Hashable]:
