@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/programs/bin:$(PATH)
 
-.PHONY: demo test test-long test-llama lint bench constraints programs
+.PHONY: demo test test-long test-packaging test-live test-llama lint bench constraints programs
 
 demo: $(VENV)/.core
 	@$(BIN)/goppi demo
@@ -16,6 +16,15 @@ test: $(VENV)/.dev programs
 
 test-long: $(VENV)/.dev programs
 	$(BIN)/pytest -n 2 -m long
+
+# A wheel and a git URL on Python 3.11 and 3.13, each extra alone, and the lower bounds.
+test-packaging: $(VENV)/.dev programs
+	$(BIN)/python scripts/check_packaging.py
+
+# Needs ANTHROPIC_API_KEY, and spends up to about $1.
+test-live: $(VENV)/.dev
+	@test -n "$$ANTHROPIC_API_KEY" || { echo "Set ANTHROPIC_API_KEY. This spends up to about one dollar." >&2; exit 2; }
+	$(BIN)/pytest live
 
 # The demo against a real local model. Needs micromamba, and downloads about 4 GB.
 LLAMA ?= $(VENV)/llama

@@ -1,0 +1,122 @@
+"""Install goppi as its users would, outside the checkout, and use it. Run with `make test-packaging`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+UV = [sys.executable, "-m", "uv", "--quiet"]
+AGENT = 'from goppi import Agent\nagent = Agent(api_key="dummy", base_url="http://127.0.0.1:9")\n'
+# For each extra: a program that needs it and ends by itself.
+USES = {
+    "sdk": "import goppi.claude.sdk",
+    "mcp": "from goppi.toolsets import MCP; MCP(command=['true']); import goppi.toolsets.mcp_connection",
+    "otel": "from goppi.otel import OpenTelemetry; OpenTelemetry()",
+    "serve": "from a import agent; from goppi.service import create_app; create_app([agent]).openapi()",
+    "cluster": "import goppi.store.postgres; from goppi.cluster import TemporalScheduler",
+}
+TYPED = """
+from typing import assert_type
+from pydantic import BaseModel
+from goppi import Agent, Context, Run, tool
+
+class Triage(BaseModel):
+    team: str
+
+@tool(effect="read")
+def look(ticket: str, ctx: Context[dict[str, int]]) -> int:
+    return ctx.deps[ticket]
+
+async def main() -> None:
+    agent = Agent(tools=[look], output=Triage)
+    assert_type(agent.run("x").output, Triage)
+    assert_type((await agent.arun("x")).output.team, str)
+    assert_type(agent.map(["x"]), list[Run[Triage]])
+    assert_type(Agent().run("x").output, str)
+    for event in agent.stream("x"):
+        if event.type == "text":
+            assert_type(event.text, str)
+"""
+
+
+def run(*command, cwd, offline=False, fails=False):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("ANTHROPIC_", "GOPPI_"))}
+    env |= {"UV_PYTHON_DOWNLOADS": "never"} | ({"PYTHONPATH": str(ROOT / "tests/offline")} if offline else {})
+    done = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if bool(done.returncode) != fails:
+        sys.exit(f"{done.stdout}{done.stderr}Exit code {done.returncode}: {' '.join(map(str, command))}")
+    return done.stdout + done.stderr
+
+
+def python_of(version, folder):
+    """One that is installed, or else conda-forge's."""
+    found = subprocess.run([*UV, "python", "find", "--no-project", "--system", version], capture_output=True, text=True)
+    if not found.returncode:
+        return found.stdout.strip()
+    if not shutil.which("micromamba"):
+        sys.exit(f"Python {version} is missing, and micromamba is not here to install it.")
+    prefix, channel = folder / f"python{version}", ["--override-channels", "--channel", "conda-forge"]
+    run("micromamba", "create", "--yes", "--prefix", prefix, *channel, f"python={version}", cwd=folder)
+    return prefix / "bin/python"
+
+
+def installed(folder, python, *what, pip=False):
+    """A new folder with a virtual environment that has just this. Returns its programs' folder."""
+    venv = Path(tempfile.mkdtemp(dir=folder))
+    if pip:
+        run(python, "-m", "venv", venv, cwd=folder)
+        run(venv / "bin/pip", "install", "--quiet", *what, cwd=folder)
+    else:
+        run(*UV, "venv", "--python", python, venv, cwd=folder)
+        run(*UV, "pip", "install", "--python", venv, *what, cwd=folder)
+    return venv / "bin"
+
+
+def main(folder):
+    run(*UV, "build", "--out-dir", folder, ROOT, cwd=folder)  # The wheel is built from the source archive.
+    (wheel,) = folder.glob("*.whl")
+    (folder / "a.py").write_text(AGENT, encoding="utf-8")
+    pythons = {version: python_of(version, folder) for version in ("3.11", "3.13")}
+    for version, python in pythons.items():
+        for source in (wheel, f"git+{ROOT.as_uri()}"):
+            core = installed(folder, python, source, pip=True)
+            run(core / "goppi", "demo", cwd=folder, offline=True)
+            print(f"ok: the demo on Python {version}, from {'the wheel' if source is wheel else 'git'}")
+
+    core, extras = installed(folder, sys.executable, wheel), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert USES.keys() == extras["project"]["optional-dependencies"].keys() - {"dev"}
+    for extra, program in USES.items():
+        assert f"goppi[{extra}]" in run(core / "python", "-c", program, cwd=folder, offline=True, fails=True), extra
+        run(installed(folder, sys.executable, f"{wheel}[{extra}]") / "python", "-c", program, cwd=folder, offline=True)
+        print(f"ok: the extra {extra} works alone, and is named where it is missing")
+    commands = {"serve": [["ui"], ["serve", "a.py"]], "cluster": [["worker", "a.py", "--temporal", "127.0.0.1:9"]]}
+    for extra, each in commands.items():
+        for words in each:
+            said = run(core / "goppi", *words, cwd=folder, offline=True, fails=True)
+            assert f"goppi[{extra}]" in said and "Traceback" not in said, said
+
+    (folder / "typed.py").write_text(TYPED, encoding="utf-8")
+    run(sys.executable, "-m", "mypy", "--strict", "--python-executable", core / "python", "typed.py", cwd=folder)
+    print("ok: a user's program type-checks")
+
+    # The tests themselves, with each of goppi's own dependencies at its lower bound, and then on the newer Python.
+    tests = [ROOT / "tests", "-n", "2", "-q", "-m", "not long", "-p", "no:cacheprovider"]
+    lowest = installed(
+        folder, pythons["3.11"], "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join(USES)}]"
+    )
+    (folder / "lowest.txt").write_text(
+        run(*UV, "pip", "freeze", "--exclude-editable", "--python", lowest.parent, cwd=folder)
+    )
+    run(*UV, "pip", "install", "--python", lowest.parent, "-c", "lowest.txt", "--editable", f"{ROOT}[dev]", cwd=folder)
+    print("ok: at the lower bounds,", run(lowest / "pytest", *tests, cwd=ROOT).splitlines()[-1])
+    newer = installed(folder, pythons["3.13"], "--editable", f"{ROOT}[dev]", "-c", ROOT / "constraints.txt")
+    print("ok: on Python 3.13,", run(newer / "pytest", *tests, cwd=ROOT).splitlines()[-1])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
