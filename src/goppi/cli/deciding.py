@@ -39,7 +39,7 @@ def settle(
 
 
 def _decide(location: str | None, run_id: str, call_id: str | None, verdict: Any, **details: Any) -> None:
-    from goppi.cli.origins import Hints
+    from goppi.cli import views
     from goppi.runtime import control
     from goppi.store.trees import load_run
 
@@ -57,7 +57,7 @@ def _decide(location: str | None, run_id: str, call_id: str | None, verdict: Any
         if call.id == call_id:
             say(f"{verdict.capitalize()}: {exact(call.name)} {exact(as_json(call.input))}")
     more = f"{counted(len(run.pending) - 1, 'more call')} to decide. " if len(run.pending) > 1 else ""
-    say(f"{more}Continue with: {Hints.of(stored, location).resume(run_id)}")
+    say(f"{more}{views.continuation(store, stored, location)}".rstrip())
 
 
 def cancel(run_id: RunId, by: By = None, store: StorePath = None) -> None:
