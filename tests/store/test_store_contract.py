@@ -1,6 +1,7 @@
 """What every store promises, through the `Store` protocol alone. Add a kind of store to the `store` fixture."""
 
 import pytest
+from servers import Postgres
 
 from goppi import Conflict, NotFound
 from goppi.core.entries import Base, Cancelled, Decided, Ended, Resumed, Started
@@ -12,9 +13,17 @@ ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "ì£
 DECISION = Decided(5, "call", "parking", "approved", "operator")
 
 
-@pytest.fixture(params=["runs.db", ":memory:"])
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["runs.db", ":memory:", "postgres"])
 def store(request):
-    return open_store(request.param)
+    return open_store(
+        request.getfixturevalue("postgres").new_database() if request.param == "postgres" else request.param
+    )
 
 
 class Held:
@@ -171,7 +180,7 @@ def test_the_list_is_newest_first_and_filtered_across_pages(store):
         Held(store, str(number), agent="ab"[number % 2]).end("failed" if number % 3 else "done")
     assert listed(store) == [str(number) for number in range(449, -1, -1)]
     assert listed(store, agent="a", status="done") == [str(number) for number in range(444, -1, -6)]
-    assert next(store.runs()) == Summary("449", "b", "model", "failed", None, 2, 0.25, 1, 3, "Hi")
+    assert next(store.runs()) == Summary("449", "b", "model", "failed", None, 2, 0.25, 1, 3, "Hi", "agent", None, None)
     assert listed(store, agent="\udc80") == []
 
 

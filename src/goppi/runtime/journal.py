@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from goppi.core.charges import charges
 from goppi.core.entries import Entry, Status
 from goppi.core.state import State
 from goppi.core.values import describe, encode
@@ -77,6 +78,7 @@ class Journal:
             self._taken,
             release,
             durable,
+            charges(state) if release else (),
         )
         self._entries, self._blobs, self._taken, self._totals = [], {}, [], totals
         self.held = True

@@ -1,11 +1,13 @@
 """What the runtime needs of a store. Methods block; the runtime keeps them off the event loop."""
 
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from msgspec import Struct
 
+from goppi.core.charges import Charge
 from goppi.core.entries import Entry, Kind, Started, Status, Usage
 from goppi.core.state import State
 
@@ -55,6 +57,7 @@ class Append:
     taken: list[str] = field(default_factory=list)  # Keys of the inbox messages among the entries.
     releases: bool = False
     durable: bool = False  # Must survive a power cut, and not only the end of the process.
+    charges: Sequence[Charge] = ()  # With `releases`: all of the run's own so far.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +79,16 @@ class Stored:
 
 
 CANCEL = "cancel"  # How the inbox key of a cancel begins.
+# A scheduler's order of attempts. A token made under it takes a run from a live holder that has a lower one.
+fence: ContextVar[tuple[int, ...] | None] = ContextVar("fence", default=None)
 
 
 class Store(Protocol):
-    location: str
+    location: str  # Without any password.
+
+    @property
+    def identity(self) -> str:
+        """Random, and made with the store."""
 
     def new_token(self) -> str:
         """A token is alive until it is dropped or its process ends. Other processes need not see a drop."""
@@ -87,7 +96,7 @@ class Store(Protocol):
     def drop_token(self, token: str) -> None: ...
 
     def claim(self, run_id: str, token: str) -> None:
-        """Raises `Conflict` if a live token holds the run, or if `token` has been dropped."""
+        """Raises `Conflict` if a live token without a lower fence holds the run, or if `token` has been dropped."""
 
     def release(self, run_id: str, token: str) -> None:
         """If the store cannot be written now, this takes effect once it can."""
@@ -106,7 +115,16 @@ class Store(Protocol):
     def cancelled_runs(self) -> list[str]:
         """Those with a cancel in their inbox."""
 
+    def stalled_runs(self) -> list[tuple[str, str]]:
+        """Id and agent, oldest first, of the runs without a parent or a holder that could go on.
+
+        They are only stored, were interrupted, or wait and have a message in their inbox or in one below.
+        """
+
     def load(self, run_id: str) -> Stored: ...
+
+    def entries(self, run_id: str, start: int = 0) -> list[Entry]:
+        """The run's own journal, from a position on."""
 
     def blob(self, digest: str) -> bytes: ...
 

@@ -8,12 +8,14 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from goppi.core.errors import StoreError
 from goppi.store import schema
+from goppi.store.tables import T
 
 LOCK_PATIENCE: float = 60  # Seconds.
 _CHECKPOINT_BYTES = 8 * 2**20
@@ -69,6 +71,18 @@ class Database:
         if version < len(schema.MIGRATIONS):
             with self.writing() as db:
                 schema.migrate(db, self.location)
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        with self._reader.lock, self._explained("read"):
+            return self._reader.open().execute(sql, values).fetchall()
+
+    def change(self, sql: str, *values: Any, durable: bool = False) -> int:
+        with self.writing(durable=durable) as db:
+            return db.execute(sql, values).rowcount
+
+    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        with self.reading() as db:
+            return work(db)
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:

@@ -1,25 +1,44 @@
 """From what a user writes for `store` to an open store."""
 
 import os
+import re
 from pathlib import Path
+from urllib.parse import unquote
 
-from goppi.core.errors import SetupError
+from goppi.core.errors import SetupError, needs_extra
 from goppi.store.base import Store
 from goppi.store.sqlite import SqliteStore, open_sqlite
 
 DEFAULT_PATH = ".goppi/runs.db"
 MEMORY = ":memory:"
+_POSTGRES = ("postgresql://", "postgres://")
 
 
 def open_store(location: str | os.PathLike[str] | None = None, *, create: bool = True) -> Store:
     location = os.fspath(location or os.environ.get("GOPPI_STORE") or DEFAULT_PATH)
     if location == MEMORY:
         return SqliteStore(None)
-    if "://" in location:
-        raise SetupError(f"A store is a file's path or ':memory:', not a {location.partition(':')[0]} URL.")
+    if location.startswith(_POSTGRES):
+        with needs_extra("cluster", "A store on PostgreSQL"):
+            from goppi.store.postgres.store import open_postgres
+        return open_postgres(location, without_password(location), create=create)
+    if "://" in location or re.search(r"(^|\s)(host|dbname|password) ?=", location):
+        raise SetupError("A store is a file's path, ':memory:', or a URL that begins with postgresql://.")
     try:
         # Links are resolved so that every process finds the same holders beside the file.
         path = Path(location).expanduser().resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise SetupError(f"The store {location!r} is not a usable path: {error}") from None
     return open_sqlite(path, create=create)
+
+
+def without_password(location: str | os.PathLike[str]) -> str:
+    """A location as it may be shown or stored."""
+    if not (location := os.fspath(location)).startswith(_POSTGRES):
+        return location
+    if not (url := re.fullmatch(r"(\w+://)(?:([^:@/]*)(?::[^@/]*)?@)?([^@?]*)(?:\?([^@]*))?", location)):
+        # Nobody can tell where such a password ends, and libpq would show its rest as a host or a database.
+        raise SetupError("The store's URL is ambiguous: in a name or a password, write @ as %40 and / as %2F.")
+    scheme, user, place, query = url.groups("")
+    options = "&".join(part for part in query.split("&") if not re.match(r"[^=]*(password|secret|_key)", unquote(part)))
+    return f"{scheme}{user}{'@' if user else ''}{place}{'?' if options else ''}{options}"

@@ -4,7 +4,6 @@ A process keeps a lock on a file of its own, which the system lets go however th
 holds across containers and reboots, where a process id does not. SQLite supplies the portable lock.
 """
 
-import itertools
 import os
 import sqlite3
 import threading
@@ -13,43 +12,31 @@ import weakref
 from contextlib import closing, suppress
 from pathlib import Path
 
+from goppi.store.holders import Holders, new_name
+
 in_sqlite = threading.Lock()  # Held while this module uses SQLite, so that a fork can wait for that to end.
 
 
-class Presence:
+class Presence(Holders):
     def __init__(self, folder: Path | None) -> None:
+        super().__init__()
         self._folder = folder
-        self._name = ""
-        self._tokens: set[str] = set()
-        self._counter = itertools.count()
         self._db: sqlite3.Connection | None = None
 
-    def new_token(self) -> str:
-        if not self._name:
-            self._sweep()
-            with in_sqlite:
-                self._name = self._name or self._announce()
-        token = f"{self._name}/{next(self._counter)}"
-        self._tokens.add(token)
-        return token
-
-    def drop_token(self, token: str) -> None:
-        self._tokens.discard(token)
-
-    def is_alive(self, token: str | None) -> bool:
-        if token is None:
-            return False
-        name = token.partition("/")[0]
-        if name == self._name or self._folder is None:
-            return token in self._tokens
-        return _is_locked(self._folder / name)
-
     def disown(self) -> None:
-        """In a forked child, which would otherwise take its parent's lock for its own, and for ever."""
+        """A forked child would otherwise take its parent's lock for its own, and for ever."""
+        super().disown()
         if self._db:
             self._db.close()
-        self._name, self._db = "", None
-        self._tokens.clear()
+        self._db = None
+
+    def _announce(self) -> None:
+        self._sweep()
+        with in_sqlite:
+            self._name = self._name or self._lock_own_file()
+
+    def _is_present(self, name: str) -> bool:
+        return self._folder is not None and _is_locked(self._folder / name)
 
     def _sweep(self) -> None:
         """Remove what killed processes left behind."""
@@ -59,8 +46,8 @@ class Presence:
                 if time.time() - file.stat().st_mtime > 60 and not _is_locked(file):
                     file.unlink()
 
-    def _announce(self) -> str:
-        name = f"{os.getpid()}-{os.urandom(6).hex()}"
+    def _lock_own_file(self) -> str:
+        name = new_name()
         if self._folder:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             db = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)

@@ -1,41 +1,63 @@
 """Which runs a prune deletes. A tree goes whole or not at all, since its parts point at each other."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from goppi.core.errors import Conflict
+from goppi.store.tables import PAGE, Connection, among, span
 
-Query = Callable[..., Iterable[Any]]  # SQL with `?` marks and their values, to rows.
-_OLD_ROOTS = "SELECT id FROM runs WHERE updated_at < ? AND status != 'waiting' AND parent IS NULL"
-_TREE = """WITH RECURSIVE tree AS (
-    SELECT id, number, holder, updated_at, parent FROM runs WHERE id = ?
-    UNION ALL SELECT r.id, r.number, r.holder, r.updated_at, r.parent FROM runs r JOIN tree ON r.parent = tree.id
-) SELECT * FROM tree"""
+_TREES = """WITH RECURSIVE tree AS (
+    SELECT id AS root, id, number, holder, updated_at, parent FROM runs WHERE {}
+    UNION ALL SELECT root, r.id, r.number, r.holder, r.updated_at, r.parent FROM tree JOIN runs r ON r.parent = tree.id
+) SELECT tree.*, heir.id FROM tree LEFT JOIN runs heir ON heir.base = tree.id ORDER BY tree.number"""
+_OLD = _TREES.format("updated_at < ? AND status != 'waiting' AND parent IS NULL")
+_NAMED = _TREES.format("id = ?")
 
 
 def choose(
-    query: Query, is_alive: Callable[[Any], bool], run_ids: Sequence[str], before: float | None
+    db: Connection, is_alive: Callable[[Any], bool], run_ids: Sequence[str], before: float | None
 ) -> dict[str, int]:
     """By id, the numbers of the runs to delete. Raises `Conflict` if one that is named has to stay."""
-    old = [run_id for (run_id,) in query(_OLD_ROOTS, before)] if before is not None else []
-    trees = {root: list(query(_TREE, root)) for root in [*run_ids, *old]}
-    root_of = {row[0]: root for root, rows in trees.items() for row in rows}
+    named = set(run_ids)
+    rows = [row for run_id in run_ids for row in db.execute(_NAMED, (run_id,)).fetchall()]
+    rows += [] if before is None else db.execute(_OLD, (before,)).fetchall()
+    parents = {row[1]: row[5] for row in rows}
+    # A named run may lie within another doomed tree, and then shares its fate.
+    root_of = {row[1]: row[0] for row in rows if parents[row[0]] not in parents}
+    for run_id in run_ids:
+        if (parent := parents[root := root_of[run_id]]) is not None:
+            raise Conflict(f"Run {root} was not deleted: it is a part of run {parent}; prune that.")
     bases: dict[str, list[str]] = {}  # By root, the doomed trees that it builds on.
     kept: list[tuple[str, str]] = []
-    for root, rows in trees.items():
-        if (parent := rows[0][4]) and parent not in root_of:
-            kept.append((root, f"it is a part of run {parent}; prune that"))
-        for run_id, _, holder, updated_at, _ in rows:
-            if is_alive(holder) or (root not in run_ids and updated_at >= before):
-                kept.append((root, "it is running; cancel it first"))
-            for (heir,) in list(query("SELECT id FROM runs WHERE base = ?", run_id)):
-                if heir in root_of:
-                    bases.setdefault(root_of[heir], []).append(root)
-                else:
-                    kept.append((root, f"run {heir} builds on it; prune both"))
+    for _, run_id, _, holder, updated_at, _, heir in rows:
+        root = root_of[run_id]
+        if is_alive(holder) or (root not in named and updated_at >= before):
+            kept.append((root, "it is running; cancel it first"))
+        if heir in root_of:
+            bases.setdefault(root_of[heir], []).append(root)
+        elif heir:
+            kept.append((root, f"run {heir} builds on it; prune both"))
+    must_go, staying = {root_of[run_id] for run_id in named}, set()
     for root, why in kept:  # Grows: what a kept run builds on is kept too.
-        if root in run_ids:
+        if root in must_go:
             raise Conflict(f"Run {root} was not deleted: {why}.")
-        if trees.pop(root, None):
+        if root not in staying:
+            staying.add(root)
             kept += [(base, f"run {root} builds on it; prune both") for base in bases.get(root, ())]
-    return {row[0]: row[1] for rows in trees.values() for row in rows}
+    return {row[1]: row[2] for row in rows if root_of[row[1]] not in staying}
+
+
+def pages(numbers: Sequence[int]) -> Iterator[str]:
+    return (among(numbers[start : start + PAGE]) for start in range(0, len(numbers), PAGE))
+
+
+def delete(db: Connection, numbers: Sequence[int]) -> None:
+    db.executemany("DELETE FROM entries WHERE position >= ? AND position < ?", map(span, numbers))
+    for page in pages(numbers):
+        db.execute(f"DELETE FROM inbox WHERE run {page}")
+        db.execute(f"DELETE FROM blob_uses WHERE run {page}")
+        db.execute(f"DELETE FROM search WHERE rowid {page}")
+    db.execute("DELETE FROM blobs WHERE NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.digest = blobs.digest)")
+    for page in pages(numbers):  # Last, since runs that end meanwhile have to wait for the sums.
+        db.execute(f"DELETE FROM charges WHERE run {page}")
+        db.execute(f"DELETE FROM runs WHERE number {page}")

@@ -26,10 +26,21 @@ MIGRATIONS: list[list[str]] = [
             prompt TEXT NOT NULL,
             kind TEXT NOT NULL,
             parent TEXT,
+            is_root INTEGER NOT NULL,
             owner TEXT,
             base TEXT,
-            holder TEXT
+            holder TEXT,
+            spent REAL,
+            unindexed TEXT
         )""",
+        # Each ends in `number`, as every index of SQLite does.
+        "CREATE INDEX runs_by_status ON runs (status, is_root)",
+        "CREATE INDEX runs_by_agent ON runs (agent, status, is_root)",
+        "CREATE INDEX runs_by_owner ON runs (owner, status, is_root) WHERE owner IS NOT NULL",
+        "CREATE INDEX runs_by_owner_and_agent ON runs (owner, agent, status, is_root) WHERE owner IS NOT NULL",
+        "CREATE INDEX runs_by_spent ON runs (spent) WHERE spent IS NOT NULL",
+        "CREATE INDEX runs_interrupted ON runs (is_root) WHERE reason = 'interrupted'",
+        "CREATE INDEX runs_unindexed ON runs (number) WHERE unindexed IS NOT NULL",
         "CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL",
         "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
         # position = runs.number << 24 | sequence number: one B-tree, so an append writes one page less.
@@ -37,8 +48,51 @@ MIGRATIONS: list[list[str]] = [
         "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
         "CREATE TABLE blob_uses (run INTEGER, digest TEXT, PRIMARY KEY (run, digest)) WITHOUT ROWID",
         # A message stays after it has been taken, without its data, so that its key counts only once.
-        "CREATE TABLE inbox (run INTEGER NOT NULL, key TEXT NOT NULL, data BLOB, UNIQUE (run, key))",
+        """CREATE TABLE inbox (
+            arrival INTEGER PRIMARY KEY, run INTEGER NOT NULL, key TEXT NOT NULL, data BLOB, nonce TEXT NOT NULL,
+            UNIQUE (run, key)
+        )""",
         "CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL",
+        """CREATE TABLE charges (
+            run INTEGER, day INTEGER, model TEXT, item TEXT,
+            input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,
+            web_searches INTEGER, cost INTEGER, saved INTEGER,
+            PRIMARY KEY (run, day, model, item)
+        ) WITHOUT ROWID""",
+        # scope = '' for the sums of all runs, and '=' || owner for one owner's.
+        """CREATE TABLE spending (
+            scope TEXT, day INTEGER, agent TEXT, model TEXT, item TEXT, runs INTEGER,
+            input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,
+            web_searches INTEGER, cost INTEGER, saved INTEGER,
+            PRIMARY KEY (scope, day, agent, model, item)
+        ) WITHOUT ROWID""",
+        """CREATE VIEW scopes AS SELECT number, agent, '' AS scope FROM runs
+            UNION ALL SELECT number, agent, '=' || owner FROM runs WHERE owner IS NOT NULL""",
+        """CREATE TRIGGER charged AFTER INSERT ON charges BEGIN
+            INSERT INTO spending SELECT scope, new.day, agent, new.model, new.item, 1, new.input, new.output,
+                new.cache_read, new.cache_write, new.cache_write_1h, new.web_searches, new.cost, new.saved
+            FROM scopes WHERE number = new.run
+            ON CONFLICT (scope, day, agent, model, item) DO UPDATE SET runs = runs + 1,
+                input = input + new.input, output = output + new.output, cache_read = cache_read + new.cache_read,
+                cache_write = cache_write + new.cache_write, cache_write_1h = cache_write_1h + new.cache_write_1h,
+                web_searches = web_searches + new.web_searches, cost = cost + new.cost, saved = saved + new.saved;
+        END""",
+        """CREATE TRIGGER uncharged AFTER DELETE ON charges BEGIN
+            UPDATE spending SET runs = runs - 1,
+                input = input - old.input, output = output - old.output, cache_read = cache_read - old.cache_read,
+                cache_write = cache_write - old.cache_write, cache_write_1h = cache_write_1h - old.cache_write_1h,
+                web_searches = web_searches - old.web_searches, cost = cost - old.cost, saved = saved - old.saved
+            WHERE scope IN (SELECT scope FROM scopes WHERE number = old.run) AND day = old.day
+                AND agent = (SELECT agent FROM runs WHERE number = old.run) AND model = old.model AND item = old.item;
+        END""",
+        """CREATE TRIGGER emptied AFTER UPDATE ON spending WHEN new.runs = 0 BEGIN
+            DELETE FROM spending
+            WHERE (scope, day, agent, model, item) = (new.scope, new.day, new.agent, new.model, new.item);
+        END""",
+        # rowid = runs.number. The terms are made by goppi, and only split at spaces here.
+        "CREATE VIRTUAL TABLE search USING fts5(terms, tokenize = ascii, detail = none, columnsize = 0)",
+        "CREATE TABLE store (identity TEXT NOT NULL)",
+        "INSERT INTO store VALUES (lower(hex(randomblob(16))))",
         # Prunes whose deleted rows may still be in the file's free space.
         "CREATE TABLE unerased (prune BLOB NOT NULL)",
     ],

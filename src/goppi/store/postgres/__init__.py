@@ -1,0 +1,1 @@
+"""The store on PostgreSQL, for processes on any number of hosts. Needs the extra `cluster`."""

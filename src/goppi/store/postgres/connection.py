@@ -1,0 +1,206 @@
+"""Connections to PostgreSQL, and work that outlasts the loss of one.
+
+Each connection of a process holds an advisory lock on the process's name, which the server lets go however the
+process ends. That is how others know whether the holder of a run is alive.
+"""
+
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.abc import Buffer
+from psycopg.adapt import AdaptersMap, Dumper, Loader
+from psycopg.conninfo import conninfo_to_dict
+
+from goppi.core.errors import SetupError, StoreError
+from goppi.store.holders import Holders, new_name
+from goppi.store.tables import T
+
+PATIENCE: float = 60  # Seconds to wait for a server that has gone.
+_ORDINARY_CONNECTIONS = 6  # Appends and looks for holders have their own, so that slow reports delay neither.
+_DEFAULTS = {
+    "fallback_application_name": "goppi",
+    "target_session_attrs": "read-write",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 2,
+    "tcp_user_timeout": 20_000,
+}
+# The server ends the transaction of a client that froze, and the session of one whose host has vanished.
+_SETTINGS = """SET search_path = goppi; SET default_transaction_isolation = 'read committed'; SET jit = off;
+    SET extra_float_digits = 3; SET idle_in_transaction_session_timeout = '5s';
+    SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2;"""
+_PRESENT = """SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
+    AND (classid::bigint << 32 | objid::bigint) = ? LIMIT 1"""
+# Lost races: a prune against a run that starts using what it deletes, or any two that lock in another order.
+_RACES = errors.DeadlockDetected, errors.ForeignKeyViolation
+_inherited: list[object] = []  # Connections of the parent process, which must never be closed from here.
+
+
+def escape(text: str) -> str:
+    """A text column cannot hold NUL. This is reversible, so that two owners never become one."""
+    return text.replace("\uffff", "\uffff1").replace("\0", "\uffff0")
+
+
+class _TextDumper(Dumper):
+    def dump(self, obj: str) -> bytes:
+        return escape(obj).encode()
+
+
+class _TextLoader(Loader):
+    def load(self, data: Buffer) -> str:
+        return str(data, "utf-8").replace("\uffff0", "\0").replace("\uffff1", "\uffff")
+
+
+_adapters = AdaptersMap(psycopg.adapters)
+_adapters.register_dumper(str, _TextDumper)
+_adapters.register_loader("text", _TextLoader)
+
+
+@lru_cache(256)
+def _numbered(sql: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+
+
+class Session:
+    def __init__(self, raw: "psycopg.Connection[Any]") -> None:
+        self.raw = raw
+
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> Any:
+        return self.raw.execute(_numbered(sql).encode(), values or None)
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self.raw.cursor().executemany(_numbered(sql).encode(), rows)
+
+
+class Server(Holders):
+    def __init__(self, url: str, location: str) -> None:
+        super().__init__()
+        self.location = location
+        try:
+            if "\0" in url:
+                raise ValueError
+            self._options: Any = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+        except (psycopg.Error, ValueError):  # Their messages quote the URL.
+            raise SetupError(
+                "The store's URL is not valid; write postgresql://user:password@host:port/database, with special "
+                "characters percent-encoded."
+            ) from None
+        self._sessions: set[Session] = set()
+        self._idle: list[Session] = []
+        self._announce()
+        weakref.finalize(self, _close, self._idle)
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        return self.attempt("read", lambda db: list(db.execute(sql, values).fetchall()))
+
+    def change(self, sql: str, *values: Any, durable: bool = True) -> int:
+        return self.attempt("write", lambda db: int(db.execute(sql, values).rowcount))
+
+    def read(self, work: Callable[[Session], T]) -> T:
+        # It locks no row, so it may take its time.
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0"
+        return self.attempt("read", lambda db: in_transaction(db, work, begin))
+
+    def write(self, work: Callable[[Session], T]) -> T:
+        return self.attempt("write", lambda db: in_transaction(db, work))
+
+    def attempt(self, verb: str, work: Callable[[Session], T], *, patient: bool = True, urgent: bool = False) -> T:
+        """Do the work, and again after a lost connection or race. Unless `patient`, only if the server is there."""
+        deadline, pause = time.monotonic() + PATIENCE, 0.0
+        turn: AbstractContextManager[Any] = nullcontext() if urgent else self._ordinary
+        while True:
+            db = None
+            try:
+                with turn:
+                    db = self._take()
+                    try:
+                        return work(db)
+                    finally:
+                        self._give_back(db)
+            except psycopg.Error as error:
+                may_pass = (db.raw.broken or isinstance(error, _RACES)) if db else patient
+                if not may_pass or time.monotonic() > deadline:
+                    cause = " ".join((error.diag.message_primary or str(error).partition("\n")[0]).split())
+                    raise StoreError(f"Cannot {verb} the store {self.location}: {cause.rstrip('.')}.") from None
+            time.sleep(pause)
+            pause = min(2 * pause + 0.002, 0.1)
+
+    def disown(self) -> None:
+        """A forked child's copy of a socket would also keep its parent's lock after the parent's death."""
+        super().disown()
+        for db in self._sessions:
+            with suppress(psycopg.Error, OSError):
+                os.close(db.raw.fileno())
+        _inherited.extend(self._sessions)
+        self._sessions.clear()
+        self._idle.clear()
+        self._announce()
+
+    def _announce(self) -> None:
+        self._name = new_name()
+        self._ordinary, self._looking = threading.Semaphore(_ORDINARY_CONNECTIONS), threading.Lock()
+
+    def _is_present(self, name: str) -> bool:
+        with self._looking:
+            return self.attempt(
+                "read", lambda db: bool(db.execute(_PRESENT, (_lock_of(name),)).fetchone()), urgent=True
+            )
+
+    def _take(self) -> Session:
+        with suppress(IndexError):
+            return self._idle.pop()
+        raw = psycopg.connect(
+            autocommit=True,
+            prepare_threshold=None,
+            context=_adapters,
+            cursor_factory=psycopg.RawCursor,
+            **self._options,
+        )
+        db = Session(raw)
+        try:
+            db.execute(f"{_SETTINGS} SELECT pg_advisory_lock_shared({_lock_of(self._name)})")
+        except BaseException:
+            raw.close()
+            raise
+        self._sessions.add(db)
+        return db
+
+    def _give_back(self, db: Session) -> None:
+        if db.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+            self._idle.append(db)
+        else:
+            self._sessions.discard(db)
+            db.raw.pgconn.finish()
+
+
+def in_transaction(db: Session, work: Callable[[Session], T], begin: str = "BEGIN") -> T:
+    db.execute(begin)
+    try:
+        result = work(db)
+    except BaseException:
+        with suppress(psycopg.Error):
+            db.raw.rollback()
+        raise
+    db.raw.commit()
+    return result
+
+
+def _lock_of(name: str) -> int:
+    return int(name.partition("-")[2], 16)
+
+
+def _close(idle: list[Session]) -> None:
+    while idle:
+        idle.pop().raw.close()
