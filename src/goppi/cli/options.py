@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 RunId = Annotated[str, typer.Argument(metavar="ID", help="A run's id, or enough of its start.")]
 StorePath = Annotated[
-    str | None, typer.Option("--store", metavar="PATH", help="Default: GOPPI_STORE, else .goppi/runs.db.")
+    str | None,
+    typer.Option(
+        "--store", metavar="LOCATION", help="A file or a postgresql:// URL. Default: GOPPI_STORE, else .goppi/runs.db."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="A server that speaks the Messages API.")]

@@ -9,6 +9,7 @@ import msgspec
 
 from goppi.core.run import resume_command
 from goppi.store.base import Stored
+from goppi.store.locations import without_password
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -58,4 +59,4 @@ class Hints:
         return command + agent + self._store_option()
 
     def _store_option(self) -> str:
-        return f" --store {shlex.quote(str(self.store))}" if self.store else ""
+        return f" --store {shlex.quote(without_password(str(self.store)))}" if self.store else ""
