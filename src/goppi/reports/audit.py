@@ -34,6 +34,8 @@ class AuditRow(msgspec.Struct, frozen=True):
     settled_by: str | None
     outcome: str
     result: str
+    parent: str | None  # The run above the one that made the call.
+    child: str | None  # The subagent's run that the call started. Its own calls have rows of their own.
 
 
 def timestamp(at: float) -> str:
@@ -43,7 +45,10 @@ def timestamp(at: float) -> str:
 def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
     for turn in run.turns:
         for call in turn.calls:
-            if call.effect in (None, "read"):
+            # A subagent's effect is recorded only with its answer, but one that waits for a person belongs here.
+            waits_below = call.child and any((below.run_id or "").startswith(call.child) for below in run.pending)
+            effect = call.effect or ("write" if waits_below else "read")
+            if effect == "read":
                 continue
             decision = next((d for d in reversed(call.decisions) if d.verdict != "settled"), None)
             settlement = next((d for d in call.decisions if d.verdict == "settled"), None)
@@ -51,11 +56,12 @@ def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
                 outcome: str = call.outcome
             elif settlement:
                 outcome = "error" if settlement.is_error else "ok"
-            elif call.started_at:
+            elif waits_below and run.status == "waiting":
+                outcome = "waiting"
+            elif call.started_at or call.child:
                 outcome = "running" if run.status == "running" and not call.needs else "unknown"
             else:
                 outcome = "waiting" if call.needs and run.status == "waiting" else "not run"
-            assert call.effect
             yield AuditRow(
                 timestamp(call.started_at or turn.at),
                 run.id,
@@ -63,7 +69,7 @@ def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
                 turn.number,
                 call.id,
                 call.name,
-                call.effect,
+                effect,
                 call.input,
                 call.repeat,
                 decision.verdict if decision else None,
@@ -73,6 +79,8 @@ def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
                 settlement.by if settlement else None,
                 outcome,
                 call.text,
+                run.parent,
+                call.child,
             )
 
 
