@@ -110,7 +110,7 @@ class MCP:
             arguments = {server_keys.get(key, key): value for key, value in input.items()}
             return read_result(await link.call(listed.name, arguments))
 
-        hinted: Effect = "write"
+        hinted: Effect | None = None
         chosen = self._effects.get(listed.name, self._effect_of_all)
         hints = listed.annotations if self._trust_hints and not chosen else None
         if hints:
