@@ -27,7 +27,7 @@ class Grade(Struct, frozen=True):
 class Trial(Struct, kw_only=True):
     """One go at one case."""
 
-    run_id: str | None = None  # None if it could not begin.
+    run_id: str | None = None  # None if it could not begin, and in a replay, which is not stored.
     answer: str = ""  # Its start, if it is long.
     measures: Measures = {}
     failures: list[str] = []  # None of them means a pass. One may have several lines.

@@ -1,0 +1,48 @@
+"""How much a trial took."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from goppi.claude.prices import Pricer, Rates
+from goppi.core.display import dollars
+from goppi.core.replies import SERVER_CALLS
+from goppi.core.run import Call, Run
+from goppi.evals.report import Measure, Measures
+
+NOUNS: dict[Measure, str] = {"turns": "turns", "tool_calls": "tool calls", "tokens": "tokens", "cost": "cost"}
+Tree = Mapping[str, Run[Any]]  # By id, runs and all that are below them.
+
+
+def figure(measure: Measure, value: float) -> str:
+    return dollars(value) if measure == "cost" else f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
+
+
+def calls_in(run: Run[Any], tree: Tree) -> Iterator[Call]:
+    """In order, with a subagent's calls after the call that started it, and with those that the API ran itself."""
+    for turn in run.turns:
+        served = (block for block in turn.content if block["type"] in SERVER_CALLS)
+        yield from (Call(block["id"], block["name"], block["input"], outcome="ok") for block in served)
+        for call in turn.calls:
+            yield call
+            if call.child and call.child in tree:
+                yield from calls_in(tree[call.child], tree)
+
+
+def measure(runs: list[Run[Any]], tree: Tree, rates_of: Callable[[str], Rates | None]) -> Measures:
+    return {
+        "turns": sum(len(run.turns) for run in tree.values()),
+        "tool_calls": sum(1 for run in runs for _ in calls_in(run, tree)),
+        "tokens": sum(run.usage.prompt + run.usage.output for run in runs),
+        "cost": sum(run.cost for run in runs) + sum(_warmth(run, rates_of(run.agent)) for run in tree.values()),
+    }
+
+
+def _warmth(run: Run[Any], own: Rates | None) -> float:
+    """What a run saved by reading from the cache what it had not written itself."""
+    pricer, saved, written = Pricer(run.model, own), 0.0, 0
+    for usage in (turn.usage for turn in run.turns):
+        rates = pricer.tariff().rates(usage.prompt)
+        rate = rates.write_rate(one_hour=usage.cache_write_1h > 0) - rates.read_rate
+        saved += max(0, usage.cache_read - written) * rate / 1e6
+        written = max(written, usage.cache_read + usage.cache_write)
+    return saved

@@ -1,0 +1,61 @@
+"""Each case as a test. pytest loads this everywhere, so it imports the rest only for a test that has the marker."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from goppi.agent import Agent
+    from goppi.evals.report import CaseResult
+    from goppi.evals.suite import Case
+
+_MARKER, _FIXTURE = "goppi_cases", "goppi_case"
+
+
+@dataclass(frozen=True)
+class CaseTest:
+    case: "Case"
+    options: dict[str, Any]
+
+    def check(self, agent: "Agent[Any]", **options: Any) -> "CaseResult":
+        """Run the case, and fail the test if the gate does. The options are those of `evaluate`."""
+        from goppi.core.display import CONTROLS, escaped
+        from goppi.evals.evaluation import evaluate
+        from goppi.evals.wording import explanation
+
+        if (options := self.options | options).get("update"):
+            raise TypeError("A test sees only its own case; write the baseline with goppi eval --update")
+        results = [setting.cases[0] for setting in evaluate(agent, [self.case], **options).settings]
+        for result in results:
+            if not result.passed:
+                pytest.fail(CONTROLS.sub(lambda match: escaped(match[0]), explanation(result)), pytrace=False)
+        return results[0]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("goppi").addoption("--goppi-replay", action="store_true", help="Replay goppi's cases, with no key.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_MARKER}(path, **options): give the test each case of a suite as {_FIXTURE}")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if not (marker := metafunc.definition.get_closest_marker(_MARKER)):
+        return
+    from goppi.core.errors import SetupError
+    from goppi.evals.suite import load_suite
+
+    if len(marker.args) != 1 or _FIXTURE not in metafunc.fixturenames:
+        pytest.fail(f"{_MARKER} takes the path of a suite, and the test must take {_FIXTURE}.", pytrace=False)
+    folder, options = metafunc.definition.path.parent, dict(marker.kwargs)
+    if options.get("baseline"):
+        options["baseline"] = folder / options["baseline"]
+    if metafunc.config.getoption("goppi_replay"):
+        options |= {"replay": True, "repeat": 1}
+    try:
+        cases = load_suite(folder / marker.args[0])
+    except SetupError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    metafunc.parametrize(_FIXTURE, [pytest.param(CaseTest(case, options), id=case.name) for case in cases])

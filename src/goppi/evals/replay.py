@@ -1,0 +1,197 @@
+"""A transport that plays recorded replies, for as long as the requests are those that were recorded."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from goppi.claude.failures import Failure
+from goppi.claude.request import Template
+from goppi.claude.stream import Reader
+from goppi.claude.transport import Transport
+from goppi.core.entries import Answered, Asked, Broke, Compacted, Ended, Entry, Rebased, Replied, Spawned, Usage
+from goppi.core.notes import SUMMARY_OPENING
+from goppi.core.state import State
+from goppi.core.values import Json, decode, encode, text_block
+from goppi.evals.recording import RAN, Recording
+from goppi.evals.suite import Result
+from goppi.reports.trace_comparison import diff, pretty
+from goppi.runtime.scope import Scope, current_scope
+
+_DIFF_LINES, _LINE_LENGTH = 40, 160
+_ABSENT: Any = object()
+
+
+class _Tape:
+    """One recorded conversation, folded as far as it has been played."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries, self.state = entries, State()
+        self.answers: dict[str, Answered] = {}  # These two by the ids of the calls that have been played.
+        self.children: dict[str, str] = {}
+        self.exchanges = self._exchanges()
+
+    def _exchanges(self) -> Iterator[tuple[Asked, Replied | Compacted | Broke]]:
+        for position, entry in enumerate(self.entries):
+            asked = self.state.asked
+            if asked and isinstance(entry, Replied | Compacted | Broke) and self._matters(position):
+                for later in takewhile(lambda later: not isinstance(later, Asked), self._after(position)):
+                    if isinstance(later, Answered):
+                        self.answers[later.call] = later
+                    elif isinstance(later, Spawned) and later.call:
+                        self.children[later.call] = later.child
+                yield asked, entry
+            self.state.apply(entry)
+
+    def _after(self, position: int) -> Iterator[Entry]:
+        return (self.entries[later] for later in range(position + 1, len(self.entries)))
+
+    def _matters(self, position: int) -> bool:
+        """A broken attempt that was simply made again is left out."""
+        entry, following = self.entries[position], self.entries[position + 1 : position + 3]
+        if not isinstance(entry, Broke) or entry.cause or (following and isinstance(following[0], Rebased)):
+            return True
+        return len(following) == 1 and isinstance(following[0], Ended) and following[0].status == "failed"
+
+
+class Player(Transport):
+    def __init__(self, recording: Recording) -> None:
+        self.difference: str | None = None  # The first.
+        self._recording = recording
+        self._templates = {digest: Template(setup) for digest, setup in recording.setups.items()}
+        self._tapes = {run_id: _Tape(entries) for run_id, entries in recording.journals.items()}
+        self._main = next(iter(self._tapes.values()))
+        self._by_run: dict[str, _Tape] = {}  # By the ids of today's runs.
+        self.first_party = all(entry.first_party for entry in self._main.entries if isinstance(entry, Asked))
+
+    async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
+        scope = current_scope.get()
+        assert scope
+        if not scope.state.asked:  # It only keeps the cache alive, which depends on the clock.
+            raise Failure("replay", "a replay has no cache", sent=False)
+        outcome = None if self.difference else self._compare(scope, body, betas)
+        if outcome is None:
+            raise Failure("replay", "a request differs from the recorded one", retryable=False, sent=False)
+        if isinstance(outcome, Broke):
+            kind = "request_too_large" if outcome.cause == "too_long" else "invalid_request_error"
+            raise Failure(kind, outcome.error, retryable=False, status=400)
+        reader.begin(200, {"content-type": "application/json"})
+        reader.feed(encode({"type": "message", **_message(outcome)}))
+        reader.malformed |= outcome.malformed if isinstance(outcome, Replied) else {}
+
+    def result(self, run_id: str, call_id: str) -> Result | None:
+        answer = self._by_run[run_id].answers.get(call_id)
+        ran = answer and answer.outcome in RAN
+        return self._recording.result(answer.outcome, answer.content, answer.stored) if answer and ran else None
+
+    def finish(self) -> str | None:
+        """How today's run differs from the recorded one, if it does."""
+        for tape in () if self.difference else self._tapes.values():
+            if next(tape.exchanges, None):
+                where = f"turn {len(tape.state.turns) + 1} of {tape.state.started.agent}"
+                return f"replay: the run ended before the recorded request for {where}"
+        return self.difference
+
+    def _compare(self, scope: Scope, body: list[bytes], betas: str) -> Replied | Compacted | Broke | None:
+        state, tape = scope.state, self._tape(scope)
+        assert state.asked
+        purpose = "a summary before " if state.asked.compacts else ""
+        where = f"the request for {purpose}turn {len(state.turns) + 1} of {state.started.agent}"
+        if not (tape and (exchange := next(tape.exchanges, None))):
+            self.difference = f"replay: {where} was not made in the recorded run"
+            return None
+        template = self._templates[tape.state.setup]
+        recorded = template.body(tape.state, exchange[0])
+        if b"".join(recorded[:-1]) == b"".join(body[:-1]):  # Then the history need not be decoded, turn after turn.
+            recorded, body = [b'{"messages":[', recorded[-1]], [b'{"messages":[', body[-1]]
+        old = _comparable(recorded, template.betas(tape.state), template)
+        new = _comparable(body, betas, scope.template)
+        if old == new:
+            return exchange[1]
+        path, old, new = _first_difference(old, new)
+        heading = f"replay: {where} differs at {path.lstrip('.')} (- recorded, + today)"
+        self.difference = "\n".join([heading, *_readable_diff(old, new)])
+        return None
+
+    def _tape(self, scope: Scope) -> _Tape | None:
+        run_id, parent = scope.journal.run_id, scope.node.parent
+        if run_id not in self._by_run:
+            tape: _Tape | None = self._main
+            if parent and not parent.is_group:
+                call = next(call for call in parent.journal.state.calls.values() if call.child == run_id)
+                tape = self._tapes.get(self._by_run[parent.journal.run_id].children.get(call.id, ""))
+            if not tape:
+                return None
+            self._by_run[run_id] = tape
+        return self._by_run[run_id]
+
+
+def _message(entry: Replied | Compacted) -> Json:
+    if isinstance(entry, Replied):
+        return {
+            "id": entry.message_id,
+            "model": entry.model,
+            "content": entry.content,
+            "stop_reason": entry.stop_reason,
+            "stop_details": entry.stop_details,
+            "container": {"id": entry.container},
+            "usage": _reported(entry.usage, entry.context_tokens),
+        }
+    by_server = entry.summary["type"] == "compaction"
+    block = entry.summary if by_server else text_block(entry.summary["text"].removeprefix(SUMMARY_OPENING))
+    usage = _reported(entry.usage, entry.usage.prompt + entry.usage.output)
+    return {"content": [block], "stop_reason": "compaction" if by_server else "end_turn", "usage": usage}
+
+
+def _reported(usage: Usage, context_tokens: int) -> Json:
+    """The same totals, and the same size of the conversation, which decides when it is compacted."""
+    counts = {
+        "output_tokens": usage.output,
+        "cache_read_input_tokens": usage.cache_read,
+        "cache_creation_input_tokens": usage.cache_write,
+        "input_tokens": usage.input,
+    }
+    last: Json = {}
+    for name, count in counts.items():
+        last[name] = min(count, context_tokens - sum(last.values()))
+    before = {name: count - last[name] for name, count in counts.items()}
+    last["cache_creation"] = {
+        "ephemeral_1h_input_tokens": min(usage.cache_write_1h, last["cache_creation_input_tokens"])
+    }
+    return {
+        "iterations": [{"type": "earlier", **before}, last],
+        "server_tool_use": {"web_search_requests": usage.web_searches},
+    }
+
+
+def _comparable(body: list[bytes], betas: str, template: Template) -> Json:
+    """Without what depends on the clock, the money left or the server."""
+    request: Json = decode(b"".join(body))
+    request |= {"max_tokens": template.setup.max_tokens, "diagnostics": None, "betas": betas}
+    blocks = [block for message in request["messages"] for block in message["content"]]
+    for holder in [request, *request.get("tools", ()), *request.get("system", ()), *blocks]:
+        holder.pop("cache_control", None)
+    if "tools" in request:  # So that a new tool is shown as that, and not as a change to all that follow it.
+        request["tools"] = {tool.get("name") or str(place): tool for place, tool in enumerate(request["tools"])}
+    return request
+
+
+def _first_difference(old: Any, new: Any, path: str = "") -> tuple[str, Any, Any]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        key = next(key for key in old | new if old.get(key, _ABSENT) != new.get(key, _ABSENT))
+        return _first_difference(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{path}.{key}")
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        index = next(index for index, item in enumerate(old) if item != new[index])
+        return _first_difference(old[index], new[index], f"{path}[{index}]")
+    return path, old, new
+
+
+def _readable_diff(old: Any, new: Any) -> list[str]:
+    are_texts = isinstance(old, str) and isinstance(new, str)
+    texts = ["(nothing)" if value is _ABSENT else value if are_texts else pretty(value) for value in (old, new)]
+    same = sum(1 for _ in takewhile(bool, map(str.__eq__, *texts)))
+    line_start = texts[0].rfind("\n", 0, same) + 1
+    if (start := same - _LINE_LENGTH // 2) > line_start:  # The difference is far into a long line.
+        texts = [f"{text[:line_start]}...{text[start:]}" for text in texts]
+    lines = diff(*texts)
+    shown = [line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines[:_DIFF_LINES]]
+    return shown + ["..."] * (len(lines) > _DIFF_LINES)
