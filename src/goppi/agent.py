@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeAlias, TypedDict, Unpack
 
@@ -47,6 +48,8 @@ _DEFINING_OPTIONS = (
     *("cache", "request", "betas", "compact_at"),
 )
 _RETRIES = Retries()
+# Set while a file is imported just for its agents, which must neither spend money nor have effects.
+only_defining: ContextVar[bool] = ContextVar("goppi_only_defining", default=False)
 
 
 class RunOptions(TypedDict, total=False):
@@ -358,6 +361,8 @@ class Agent(Generic[Output]):
 
     async def _engine(self, parent: Scope | None = None) -> tuple[Engine, Group | None]:
         """Credentials and the store are looked for on first use, so that defining an agent needs neither."""
+        if only_defining.get():
+            raise SetupError('it starts a run when it is imported; put that under `if __name__ == "__main__":`')
         options, route = self._options, [self._options[name] for name in ("client", "base_url", "api_key")]
         if parent and not any(route):
             transport = parent.transport

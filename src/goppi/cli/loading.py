@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from goppi.agent import Agent
+from goppi.agent import Agent, only_defining
 from goppi.cli.terminal import stdout_to_stderr
 from goppi.core.errors import SetupError
 
@@ -25,11 +25,14 @@ def load_agent(source: str) -> tuple[Agent[Any], str]:
         place, name, load = match[1], match[2], _import_module
     else:  # A bare word is never imported: it is most likely the start of a prompt.
         raise SetupError(f"{source!r:.80} is not FILE.py:NAME. Put a prompt of several words in quotes.")
+    outer = only_defining.set(True)
     try:
         with stdout_to_stderr():
             module = load(place)
     except (Exception, SystemExit) as error:
         raise SetupError(f"Cannot load {place}{_line(error, place)}: {type(error).__name__}: {error}") from None
+    finally:
+        only_defining.reset(outer)
     agents = {key: value for key, value in vars(module).items() if isinstance(value, Agent)}
     if not agents:
         raise SetupError(f"{place} has no Agent at its top level.")

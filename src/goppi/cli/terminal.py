@@ -19,7 +19,7 @@ from goppi.core.display import counted as counted
 from goppi.core.display import dollars as dollars
 from goppi.core.errors import GoppiError
 
-_NUMBER = re.compile(r"([~$]*[\d,.]+s?)?")
+_NUMBER = re.compile(r"([~$+-]*[\d,.]+[s%]?)?")
 _NARROWEST = 20
 
 
