@@ -28,6 +28,7 @@ class Committed(Struct, frozen=True, tag=True, gc=False):
 
     seq: int
     entries: list[bytes] = []
+    released: bool = False  # Its holder has let go.
 
 
 # News only saves time: a listener makes up for any that is lost, late or repeated by reading the store.

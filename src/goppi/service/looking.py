@@ -1,0 +1,58 @@
+"""Runs as a caller sees them."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from fastapi import HTTPException
+from pydantic_core import to_jsonable_python
+
+from goppi.core.entries import Entry, Started
+from goppi.core.errors import NotFound
+from goppi.core.run import Run
+from goppi.core.values import Json
+from goppi.runtime.threads import in_thread
+from goppi.service import served
+from goppi.service.access import Caller
+from goppi.service.schemas import Page
+from goppi.service.service import Service
+from goppi.store import trees
+
+
+async def journal_of(service: Service, caller: Caller, run_id: str) -> tuple[Started, list[Entry]]:
+    """Someone else's run is answered exactly as one that does not exist."""
+    with suppress(NotFound):
+        entries = await in_thread(service.store.entries, run_id)
+        if isinstance(started := entries[0], Started) and caller.sees(started.owner):
+            return started, entries
+    raise HTTPException(404, f"There is no run {run_id!r:.200}.")
+
+
+async def shown(service: Service, started: Started) -> Run[Any]:
+    engine = service.runner.engines.get(started.agent)
+    output, scheduled = engine and engine.definition.output, service.scheduler.has(started.run_id)
+    run = await in_thread(trees.load_run, service.store, started.run_id, output.parse if output else None)
+    return served.as_shown(run, scheduled=scheduled)
+
+
+def as_json(run: Run[Any]) -> Json:
+    output = None
+    with suppress(Exception):  # It is not done, or the agent's type has changed since. `text` has the answer still.
+        output = to_jsonable_python(run.output)
+    return run.to_dict() | {"output": output}
+
+
+async def page(service: Service, caller: Caller, limit: int, status: str | None, **filters: Any) -> Page:
+    if filters["before"] is not None:
+        await journal_of(service, caller, filters["before"])
+    if not caller.sees_all:
+        if filters["owner"] not in (None, caller.name):
+            return Page([], None)
+        filters["owner"] = caller.name
+
+    def read() -> Page:
+        stored = service.store.runs(status=None if status == "running" else status, **filters)
+        runs = list(islice((run for run in map(served.as_shown, stored) if status in (None, run.status)), limit + 1))
+        return Page(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
+
+    return await in_thread(read)

@@ -1,0 +1,154 @@
+"""Advancing stored runs with nobody watching: all that the service and a worker have in common."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from goppi.agent import Agent
+from goppi.core import steps
+from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError, StoreError
+from goppi.core.events import Event
+from goppi.core.run import Run
+from goppi.core.state import INTERRUPTED
+from goppi.core.steps import Finish
+from goppi.runtime import loop
+from goppi.runtime.journal import open_journal
+from goppi.runtime.opening import Engine, Occasion
+from goppi.runtime.scope import current_scope
+from goppi.runtime.threads import in_thread
+from goppi.runtime.tree import Node
+from goppi.service import served
+from goppi.service.daily import DailyCap
+from goppi.service.feed import Broadcast, Feed, FeedingWriter
+from goppi.service.webhooks import Courier, Webhook
+from goppi.store.base import Stored
+
+log = logging.getLogger("goppi")
+MAX_FRUITLESS_ATTEMPTS = 8  # Or a run that kills its process would be taken up for ever.
+_FLUSH_SECONDS = 3
+
+
+class Runner:
+    def __init__(
+        self, agents: Iterable[Agent[Any]], *, daily_usd: float | None = None, webhook: Webhook | None = None
+    ) -> None:
+        self.agents = _by_name(list(agents))
+        stores = {(store := agent._open().store).location: store for agent in self.agents.values()}
+        if len(stores) > 1:
+            raise SetupError("The agents have different stores, and a service has one; give them all the same.")
+        (self.store,) = stores.values()
+        self.feed = Feed()
+        self.writer = FeedingWriter(self.store, self.feed)
+        self.cap = None if daily_usd is None else DailyCap(self.store, daily_usd)
+        self.engines: dict[str, Engine] = {}
+        self.courier: Courier | None = None
+        self.endings: Counter[tuple[str, str]] = Counter()  # By agent and status.
+        self.nodes: dict[Broadcast, Node] = {}  # Of the runs that are being advanced.
+        self._webhook = webhook
+        self._refreshing: asyncio.Task[None] | None = None
+        self._winding_down = False
+
+    async def open(self) -> None:
+        """A missing key or a toolset that cannot connect shows now, and not in a caller's first run."""
+        self._winding_down = False
+        for name, agent in self.agents.items():
+            self.engines[name] = replace((await agent._engine())[0], writer=self.writer)
+        if self.cap:
+            await self.cap.refresh()
+            self._refreshing = asyncio.create_task(self.cap.keep_fresh())
+        self.courier = Courier(self._webhook) if self._webhook else None
+
+    async def close(self) -> None:
+        if self._refreshing:
+            self._refreshing.cancel()
+        if self.courier:
+            await self.courier.close(_FLUSH_SECONDS)
+
+    async def due(self) -> list[tuple[str, str]]:
+        """The id and agent of each run that the service accepted, that nobody holds and that can go on."""
+        stalled = await in_thread(self.store.stalled_runs)
+        return [(run_id, agent) for run_id, agent in stalled if agent in self.agents and served.is_served(run_id)]
+
+    async def advance(self, run_id: str, agent: str) -> Run[Any] | None:
+        """None if there was nothing to do. Raises `Conflict` if someone else holds the run, and `StoreError`."""
+        try:
+            stored = await in_thread(self._load_if_due, run_id)
+        except NotFound:
+            return None
+        if not stored:
+            return None
+        with self.feed.broadcasting(run_id) as broadcast:
+            if (attempts := served.fruitless_attempts(stored.entries)) >= MAX_FRUITLESS_ATTEMPTS:
+                run = await self._fail(run_id, f"its process ended {attempts} times in a row at the same step.")
+            else:
+                run = await self._take_up(stored, self.engines[agent], broadcast)
+        if broadcast.length:  # Else someone else ended it first.
+            self.report(run, broadcast.length)
+        return run
+
+    def wind_down(self) -> None:
+        """Every run here ends as interrupted at its next step, so no write is cut and no reply is paid for twice."""
+        self._winding_down = True
+        for node in self.nodes.values():
+            node.halt = node.halt or steps.CUT_OFF
+
+    def report(self, run: Run[Any], journal_length: int) -> None:
+        """Count and announce a run that this process has just let go of."""
+        if run.reason == INTERRUPTED.reason:
+            return
+        self.endings[run.agent, run.status] += 1
+        if self.cap and run.reason == self.cap.finish.reason:
+            self.cap.has_stopped_a_run = True
+        if self.courier:
+            self.courier.announce(run, journal_length)
+
+    def _load_if_due(self, run_id: str) -> Stored | None:
+        stored = self.store.load(run_id)
+        return stored if served.can_go_on(self.store, stored) else None
+
+    async def _take_up(self, stored: Stored, engine: Engine, broadcast: Broadcast) -> Run[Any]:
+        def on_event(event: Event) -> None:
+            if event.type != "start":
+                broadcast.on_event(event)
+            elif scope := current_scope.get():
+                self.nodes[broadcast] = scope.node
+                if self._winding_down:
+                    scope.node.halt = steps.CUT_OFF
+
+        run_id = stored.started.run_id
+        try:
+            return await engine._take_up(stored, Occasion(on_event=on_event, unless_ended=True, allowance=self.cap))
+        except (Conflict, StoreError):
+            raise
+        except Exception as error:
+            log.exception("Run %s cannot go on", run_id)
+            # The message of an error in the user's code may hold anything, and callers read this.
+            is_ours = isinstance(error, GoppiError)
+            return await self._fail(run_id, str(error) if is_ours else f"its code raised {type(error).__name__}.")
+        finally:
+            self.nodes.pop(broadcast, None)
+
+    async def _fail(self, run_id: str, detail: str) -> Run[Any]:
+        async with open_journal(self.writer, run_id) as journal:
+            await journal.claim()
+            if (state := journal.state).can_be_cancelled:
+                loop.account_for_crash(journal)
+                await loop.end(
+                    journal, steps.cancelled(state) if state.cancelled else Finish("failed", "error", detail)
+                )
+            return state.snapshot()
+
+
+def _by_name(agents: list[Agent[Any]]) -> dict[str, Agent[Any]]:
+    if not agents or not all(isinstance(agent, Agent) for agent in agents):
+        raise SetupError("A service needs a list of one or more agents.")
+    named: dict[str, Agent[Any]] = {}
+    for agent in agents:
+        if named.setdefault(agent.name, agent) is not agent:
+            raise SetupError(f"Two agents are called {agent.name!r}; give each its own name=.")
+        if not agent.name.strip(".") or "/" in agent.name:
+            raise SetupError(f"The name {agent.name!r} cannot be part of a URL's path; give the agent another.")
+    return named

@@ -1,0 +1,60 @@
+"""Which runs are the service's to see through, and when one has something to do. The store alone says both."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from goppi.core.entries import Answered, Ended, Entry, Replied, Resumed
+from goppi.core.run import Run
+from goppi.core.state import INTERRUPTED
+from goppi.core.values import digest
+from goppi.store import trees
+from goppi.store.base import Store, Stored, Summary
+
+_SERVED = re.compile(r"srv_[0-9a-f]{24}")
+Listed = TypeVar("Listed", Run[Any], Summary)
+
+
+def new_id(owner: str, idempotency_key: str | None) -> str:
+    """A key always gives its owner the same id, so the store's own uniqueness makes a request count once."""
+    return "srv_" + (os.urandom(12).hex() if idempotency_key is None else digest([owner, idempotency_key])[:24])
+
+
+def is_served(run_id: str) -> bool:
+    return bool(_SERVED.fullmatch(run_id))
+
+
+def can_go_on(store: Store, stored: Stored) -> bool:
+    last = stored.entries[-1]
+    if not isinstance(last, Ended) or last.reason == INTERRUPTED.reason:
+        return True
+    if last.status != "waiting":
+        return False
+    state = stored.state()
+    if any(store.inbox(below.started.run_id) for below in trees.walk(store, state)):
+        return True
+    return not state.snapshot(below=trees.catch_up(store, state)).pending  # As when a waiting child was cancelled.
+
+
+def fruitless_attempts(entries: list[Entry]) -> int:
+    """How often the run has been taken up since it last got anywhere."""
+    attempts = 0
+    for entry in reversed(entries):
+        if isinstance(entry, Replied | Answered | Ended):
+            break
+        attempts += isinstance(entry, Resumed)
+    return attempts
+
+
+def as_shown(run: Listed, *, scheduled: bool = False) -> Listed:
+    """To the store, a run that waits for its turn is interrupted. To a caller it is running."""
+    if not (scheduled or is_served(run.id)):
+        return run
+    if isinstance(run, Summary):
+        is_queued = run.reason == INTERRUPTED.reason
+        return msgspec.structs.replace(run, status="running", reason=None) if is_queued else run
+    is_queued = run.reason == INTERRUPTED.reason or (run.status == "waiting" and not run.pending)
+    return replace(run, status="running", reason=None, detail=None) if is_queued else run

@@ -1,0 +1,108 @@
+"""The running service: its start, its drain, and what it takes on."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import Context
+
+from fastapi import HTTPException
+
+from goppi.core.entries import Started
+from goppi.core.errors import SetupError
+from goppi.runtime.threads import in_thread
+from goppi.service import served
+from goppi.service.following import Follower
+from goppi.service.runner import Runner
+from goppi.service.scheduling import Scheduler
+
+MAX_QUEUE = 1000
+DRAIN_SECONDS = 20.0
+
+
+class Service:
+    def __init__(self, runner: Runner, scheduler: Scheduler, *, max_queue: int, max_body_bytes: int) -> None:
+        for name, value in (("max_queue", max_queue), ("max_body_bytes", max_body_bytes)):
+            if type(value) is not int or value < 1:
+                raise SetupError(f"{name}={value!r}: give a whole number above zero")
+        self.runner, self.scheduler, self.store = runner, scheduler, runner.store
+        self.max_queue, self.max_body_bytes = max_queue, max_body_bytes
+        self.draining = self.drained = False
+        self._starting: asyncio.Task[None] | None = None
+        self._admitting = 0
+        self._followers: set[Follower] = set()
+
+    async def start(self) -> None:
+        """Once for each event loop. Every request calls it, since a mounted app is never told that it has started."""
+        task = self._starting
+        if not task or task.get_loop() is not asyncio.get_running_loop():
+            task = self._starting = asyncio.create_task(self._start(), context=Context())
+        try:
+            await asyncio.shield(task)
+        except Exception:
+            self._starting = None
+            raise
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, let runs finish or stop them at a safe point, and end all streams."""
+        if self.draining:
+            return
+        self.draining = True
+        try:
+            await self.scheduler.drain(seconds)
+        finally:
+            self.drained = True
+            for follower in self._followers:
+                follower.wake()
+            await self.runner.close()
+
+    def reset(self) -> None:
+        """So that a service that has drained can be started again."""
+        if self.drained:
+            self.draining, self.drained, self._starting = False, False, None
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Holds a place in the queue while a run is being stored."""
+        if self.draining:
+            raise HTTPException(503, "The service is shutting down.", {"retry-after": "1"})
+        if (cap := self.runner.cap) and cap.is_reached:
+            detail = f"The service has reached its cap of ${cap.cap:g} a day, which starts afresh at 00:00 UTC."
+            raise HTTPException(429, detail, {"retry-after": str(cap.seconds_left())})
+        if self.scheduler.queue_length() + self._admitting >= self.max_queue:
+            raise HTTPException(429, f"The queue is at its limit of {self.max_queue:,} runs.", {"retry-after": "1"})
+        self._admitting += 1
+        try:
+            yield
+        finally:
+            self._admitting -= 1
+
+    @contextmanager
+    def following(self, run_id: str, *, only_releases: bool = False) -> Iterator[Follower]:
+        self._followers.add(follower := Follower(self.store, run_id, only_releases=only_releases))
+        try:
+            with self.scheduler.listening(run_id, follower.hear):
+                yield follower
+        finally:
+            self._followers.remove(follower)
+
+    def can_advance(self, started: Started) -> bool:
+        """Its own runs, and those begun elsewhere with the same agent and no deps that only their caller has."""
+        if started.parent or started.kind != "agent" or not (engine := self.runner.engines.get(started.agent)):
+            return False
+        has_deps = not started.needs_deps or engine.make_deps is not None
+        return served.is_served(started.run_id) or (has_deps and started.source in (None, engine.source))
+
+    async def wake(self, run_id: str) -> None:
+        """Have the top of this run's tree go on."""
+        while (started := (await in_thread(self.store.load, run_id)).started).parent:
+            run_id = started.parent
+        if self.can_advance(started):
+            await self.scheduler.schedule(run_id, started.agent)
+
+    async def _start(self) -> None:
+        await self.runner.open()
+        try:
+            await self.scheduler.start(self.runner)
+        except Exception:
+            await self.runner.close()
+            raise

@@ -1,0 +1,139 @@
+"""What callers do to runs. Each change is in the store before it is answered, and only then scheduled."""
+
+import time
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import msgspec
+from fastapi import HTTPException
+
+from goppi.core.entries import Resumed, Started
+from goppi.core.errors import Conflict, NotFound, SetupError
+from goppi.core.limits import Limits
+from goppi.core.run import Run
+from goppi.core.values import Json
+from goppi.runtime import control, loop
+from goppi.runtime.journal import open_journal
+from goppi.runtime.opening import Engine, Occasion, Task
+from goppi.runtime.threads import in_thread
+from goppi.service import served
+from goppi.service.access import Caller
+from goppi.service.looking import journal_of, shown
+from goppi.service.schemas import NewRun, RunLimits
+from goppi.service.service import Service
+from goppi.tools.context import ToolError
+from goppi.tools.results import prompt_blocks
+
+
+async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Run[Any]:
+    if not (engine := service.runner.engines.get(agent)):
+        raise HTTPException(404, f"There is no agent {agent!r:.200}. There are: {', '.join(service.runner.engines)}.")
+    run_id, context = served.new_id(caller.name, key), body.context if body.context and body.context.strip() else None
+    task = Task(prompt_blocks(msgspec.to_builtins(body.prompt)), run_id, body.after, context, caller.name)
+    occasion = Occasion(limits=_no_higher(body.limits, engine.limits), only_store=True)
+    if key is not None and await _exists(service, run_id):  # A repeat gets its answer even when the queue is full.
+        return await _repeat(engine, task, occasion)
+    with service.admitting():
+        if body.after is not None:
+            await _check_after(service, caller, body.after)
+        try:
+            run = await engine.start(task, occasion, same_context=True)
+        except Conflict:
+            if not await _exists(service, run_id):
+                raise
+            return await _repeat(engine, task, occasion)  # Its twin was a moment quicker.
+        await service.scheduler.schedule(run_id, agent)
+    return served.as_shown(run)
+
+
+async def decide(service: Service, caller: Caller, run_id: str, call_id: str, verdict: Any, **details: Any) -> Started:
+    started, _ = await journal_of(service, caller, run_id)
+    try:
+        await in_thread(control.decide, service.store, run_id, call_id, verdict, by=caller.name, **details)
+    except NotFound:
+        raise HTTPException(404, f"Run {run_id} has no call {call_id!r:.200}.") from None
+    except (SetupError, ToolError) as error:
+        raise HTTPException(422, f"The result cannot be given to the model: {error}") from None
+    await service.wake(run_id)
+    return started
+
+
+async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
+    started = await _steered(service, caller, run_id)
+    before = await in_thread(service.store.load, run_id)
+    await control.cancel(service.runner.writer, run_id, caller.name)
+    if started.parent:
+        await service.wake(run_id)
+    elif not before.held:  # So we have ended it, and no holder will say so.
+        run, length = await shown(service, started), len(await in_thread(service.store.entries, run_id))
+        if run.reason == "cancelled" and length > len(before.entries):
+            service.runner.report(run, length)
+    return started
+
+
+async def resume(service: Service, caller: Caller, run_id: str, limits: RunLimits | None) -> Started:
+    started = await _steered(service, caller, run_id)
+    if not service.can_advance(started):
+        remedy = f"resume the run above it, {started.parent}" if started.parent else "resume it where it was started"
+        raise Conflict(f"This service cannot advance run {run_id}; {remedy}.")
+    changes = _no_higher(limits, service.runner.engines[started.agent].limits)
+    status = (await shown(service, started)).status
+    if status == "waiting":
+        raise Conflict(f"Run {run_id} waits for a decision, and goes on by itself once it has one.")
+    if status == "running" and changes:
+        raise Conflict(f"Run {run_id} is running, so its limits cannot be changed now.")
+    if status in ("stopped", "failed"):
+        # Of two at once, the second finds the run held, and has what it asked for unless that was other limits.
+        with service.admitting(), nullcontext() if changes else suppress(Conflict):
+            await _reopen(service, run_id, changes)
+            await service.scheduler.schedule(run_id, started.agent)
+    return started
+
+
+async def _reopen(service: Service, run_id: str, limits: Json) -> None:
+    """It is then as a run that was interrupted, which no crash makes the service forget."""
+    async with open_journal(service.runner.writer, run_id) as journal:
+        await journal.claim()
+        if journal.state.status != "done":
+            loop.account_for_crash(journal)
+            journal.record(Resumed(time.time(), limits))
+            await journal.commit(durable=True, release=True)
+
+
+async def _repeat(engine: Engine, task: Task, occasion: Occasion) -> Run[Any]:
+    try:
+        return served.as_shown(await engine.start(task, occasion, same_context=True))
+    except Conflict:
+        raise Conflict("This Idempotency-Key was used for another request.") from None
+
+
+async def _exists(service: Service, run_id: str) -> bool:
+    with suppress(NotFound):
+        await in_thread(service.store.inbox, run_id)
+        return True
+    return False
+
+
+async def _check_after(service: Service, caller: Caller, run_id: str) -> None:
+    started, _ = await journal_of(service, caller, run_id)
+    if started.owner != caller.name:
+        raise HTTPException(403, f"Run {run_id} is someone else's; `after` must be your own.")
+    if started.kind != "agent":
+        raise Conflict(f"{run_id} is a {started.kind}, which has no conversation.")
+    if (status := (await shown(service, started)).status) in ("running", "waiting"):
+        raise Conflict(f"Run {run_id} is {status}; wait for it to end, or cancel it, before you continue from it.")
+
+
+async def _steered(service: Service, caller: Caller, run_id: str) -> Started:
+    started, _ = await journal_of(service, caller, run_id)
+    if not caller.steers(started.owner):
+        raise HTTPException(403, "That needs the role admin, or the role start and a run of your own.")
+    return started
+
+
+def _no_higher(asked: RunLimits | None, own: Limits) -> Json:
+    changes: Json = msgspec.to_builtins(asked or RunLimits())
+    for name, value in changes.items():
+        if (most := getattr(own, name)) is not None and value > most:
+            raise HTTPException(403, f"limits.{name} may be at most {most:g}, which is the agent's own limit.")
+    return changes

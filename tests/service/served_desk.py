@@ -1,0 +1,75 @@
+"""The agents that the service's tests serve, and a model whose replies depend only on the request."""
+
+import time
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from goppi import Agent, Context, Limits, Retries, tool
+from goppi.testing import Fault, Reply, call
+
+STORY = "".join(f"고삐 {number:03} " for number in range(60))
+
+
+def note_down(line):
+    with open("effects.txt", "a", encoding="utf-8") as file:
+        file.write(line + "\n")
+
+
+def effects():
+    return Path("effects.txt").read_text(encoding="utf-8").splitlines() if Path("effects.txt").exists() else []
+
+
+def hold_until(gate):
+    while not Path(gate).exists():
+        time.sleep(0.01)
+
+
+@tool(effect="read")
+def look(gate: str, ctx: Context) -> str:
+    """Look something up, once the file `gate` exists."""
+    hold_until(gate)
+    return f"seen for {ctx.deps}"
+
+
+@tool(effect="irreversible")
+def refund(gate: str, ctx: Context) -> str:
+    """Pay money back."""
+    note_down(f"refund {ctx.run_id}")
+    hold_until(gate)
+    return "refunded"
+
+
+class Verdict(BaseModel):
+    urgent: bool
+
+
+def script(request):
+    """A prompt is a word, and perhaps the gate that its tool is to wait for."""
+    word, _, gate = request.prompt.splitlines()[-1].partition(" ")
+    gate = gate or "."
+    if request.results:
+        return f"Done: {request.results[0]['content']}"
+    match word:
+        case "look" | "refund" if request.turn == 1:
+            return ["Let me.", call(word, gate=gate)]
+        case "delegate":
+            return call("clerk", task="refund")
+        case "story":
+            return Reply(STORY, pace=0.01)
+        case "judge":
+            return '{"urgent": true}'
+        case "fail":
+            return Fault.status(402)
+    return f"OK {request.turn}"
+
+
+def agents(**options):
+    options = {"api_key": "dummy", "retries": Retries(seconds=2, first_delay=0.001)} | options
+    options = {name: value for name, value in options.items() if not (name == "api_key" and "client" in options)}
+    clerk = Agent(name="clerk", tools=[refund], **options)
+    desk = Agent(name="desk", tools=[look, refund, clerk.as_tool()], limits=Limits(turns=9, usd=2), **options)
+    return desk, Agent(name="judge", output=Verdict, **options)
+
+
+desk, judge = agents(deps=lambda owner: f"<{owner}>")
