@@ -11,14 +11,13 @@ from goppi.store.sqlite import SqliteStore, open_sqlite
 
 DEFAULT_PATH = ".goppi/runs.db"
 MEMORY = ":memory:"
-_POSTGRES = ("postgresql://", "postgres://")
 
 
 def open_store(location: str | os.PathLike[str] | None = None, *, create: bool = True) -> Store:
     location = os.fspath(location or os.environ.get("GOPPI_STORE") or DEFAULT_PATH)
     if location == MEMORY:
         return SqliteStore(None)
-    if location.startswith(_POSTGRES):
+    if is_postgres(location):
         with needs_extra("cluster", "A store on PostgreSQL"):
             from goppi.store.postgres.store import open_postgres
         return open_postgres(location, without_password(location), create=create)
@@ -32,9 +31,13 @@ def open_store(location: str | os.PathLike[str] | None = None, *, create: bool =
     return open_sqlite(path, create=create)
 
 
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
 def without_password(location: str | os.PathLike[str]) -> str:
     """A location as it may be shown or stored."""
-    if not (location := os.fspath(location)).startswith(_POSTGRES):
+    if not is_postgres(location := os.fspath(location)):
         return location
     if not (url := re.fullmatch(r"(\w+://)(?:([^:@/]*)(?::[^@/]*)?@)?([^@?]*)(?:\?([^@]*))?", location)):
         # Nobody can tell where such a password ends, and libpq would show its rest as a host or a database.

@@ -37,8 +37,9 @@ _DEFAULTS = {
     "tcp_user_timeout": 20_000,
 }
 # The server ends the transaction of a client that froze, and the session of one whose host has vanished.
-_SETTINGS = """SET search_path = goppi; SET default_transaction_isolation = 'read committed'; SET jit = off;
-    SET extra_float_digits = 3; SET idle_in_transaction_session_timeout = '5s';
+_FROZEN = "5s"
+_SETTINGS = f"""SET search_path = goppi; SET default_transaction_isolation = 'read committed'; SET jit = off;
+    SET extra_float_digits = 3; SET idle_in_transaction_session_timeout = '{_FROZEN}';
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2;"""
 _PRESENT = """SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
     AND (classid::bigint << 32 | objid::bigint) = ? LIMIT 1"""
@@ -82,6 +83,10 @@ class Session:
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self.raw.cursor().executemany(_numbered(sql).encode(), rows)
+
+    def allow_pauses(self, allowed: bool) -> None:
+        """For the rest of a transaction that has long work to do here, and so far no lock that live runs need."""
+        self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{'5min' if allowed else _FROZEN}'")
 
 
 class Server(Holders):

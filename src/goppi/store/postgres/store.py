@@ -88,12 +88,14 @@ class PostgresStore(SqlStore):
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         def work(db: Session) -> list[str]:
+            db.allow_pauses(True)
             locked: set[int] = set()
             # Chosen again once they are locked, since one may have been claimed or built on meanwhile.
             while unlocked := set((doomed := self._doomed(db, run_ids, before)).values()) - locked:
                 for page in pruning.pages(sorted(unlocked)):
                     db.execute(f"SELECT FROM runs WHERE number {page} ORDER BY number FOR UPDATE")
                 locked |= unlocked
+            db.allow_pauses(False)
             if doomed:
                 pruning.delete(db, list(doomed.values()))
             return list(doomed)

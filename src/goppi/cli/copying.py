@@ -1,0 +1,44 @@
+"""Moving from one machine's store to a shared one."""
+
+import sys
+from typing import Annotated, get_args
+
+import typer
+
+from goppi.cli.options import AsJson, existing_store
+from goppi.cli.terminal import counted, print_json, say, write
+from goppi.core.errors import SetupError, needs_extra
+
+
+def copy(
+    source: Annotated[str, typer.Argument(help="A SQLite store, such as .goppi/runs.db.")],
+    destination: Annotated[str, typer.Argument(help="A postgresql:// URL.")],
+    json: AsJson = False,
+) -> None:
+    """Copy every run to PostgreSQL, and verify it. Safe to repeat: it adds only what is missing."""
+    from goppi.store.locations import is_postgres, open_store
+    from goppi.store.sqlite import SqliteStore
+
+    if not source or is_postgres(source) or not is_postgres(destination):
+        raise SetupError("Give a SQLite file and then a URL: goppi copy .goppi/runs.db postgresql://user@host/database")
+    with needs_extra("cluster", "goppi copy"):
+        from goppi.store.postgres import copying
+        from goppi.store.postgres.store import PostgresStore
+
+    old, new = existing_store(source), open_store(destination)
+    assert isinstance(old, SqliteStore) and isinstance(new, PostgresStore)
+    counts = copying.copy(old, new, _show_progress)
+    results = {result: counts[result] for result in get_args(copying.Result)}
+    if json:
+        print_json(results)
+    else:
+        details = ", ".join(f"{number:,} {result}" for result, number in results.items() if number)
+        say(f"Checked {counted(counts.total(), 'run')} against {new.location}: {details or 'nothing to copy'}.")
+
+
+def _show_progress(runs: int) -> None:
+    if sys.stderr.isatty():
+        write(f"{counted(runs, 'run')}\r", sys.stderr)
+
+
+COMMANDS = {"copy": copy}
