@@ -62,9 +62,9 @@ class Template:
         budget = (fields.get("thinking") or {}).get("budget_tokens", 0)
         self._least = max(_LEAST_ROOM, budget + 1)
         self._forces_a_tool = fields.get("tool_choice", {}).get("type") in ("any", "tool")
-        has_format = "format" in fields.get("output_config", {})
+        self._shapes_replies = self._forces_a_tool or "format" in fields.get("output_config", {})
         # A renewal may carry none of these, and without them it would cache another prefix.
-        self.can_renew = bool(setup.markers) and not (budget or self._forces_a_tool or has_format)
+        self.can_renew = bool(setup.markers) and not (budget or self._shapes_replies)
         self.server_can_compact = self.model.compacts and "context_management" not in fields
 
     @cached_property
@@ -74,11 +74,16 @@ class Template:
 
         return _opening(self.setup.model, lengthened(self.setup.tools), lengthened(self.setup.system))
 
+    @cached_property
+    def _estimate(self) -> int:
+        loaded = [tool for tool in self.setup.tools if not tool.get("defer_loading")]
+        return sizes.estimate(encode([loaded, self.setup.system]).decode())
+
     def room(self, pricer: Pricer) -> compaction.Room:
         setup, model = self.setup, self.model
         tiers = [start for start, _ in pricer.tariff().tiers]
         triggers = compaction.triggers(model.window, setup.max_tokens, tiers, setup.compact_at)
-        return compaction.Room(setup.max_tokens, model.max_output, self.tokens, self._largest_deferred, triggers)
+        return compaction.Room(setup.max_tokens, model.max_output, self._estimate, self._largest_deferred, triggers)
 
     def body(self, state: State, asked: Asked, *, diagnose: bool = False) -> list[bytes]:
         """The request for a state whose last entry is `asked`."""
@@ -91,13 +96,15 @@ class Template:
             fields["tool_choice"] = {"type": "none"}
         if diagnose and self.setup.markers and not asked.compacts:
             fields.setdefault("diagnostics", {"previous_message_id": state.message_id})
-        marker = ONE_HOUR if asked.one_hour else self.setup.marker
+        marker, markers = ONE_HOUR if asked.one_hour else self.setup.marker, self.setup.markers
+        if asked.compacts and not self._summary_reads_cache(state, asked):
+            markers = 0  # Nothing would ever read what it wrote.
         if history.count == 1 and not asked.compacts and self.shared_context(state):
             # Runs with the same context and other prompts can then read it.
             (message,) = history.messages()
             message["content"][0]["cache_control"] = marker
             history = History([message])
-        return self._assemble(history.parts(marker, self.setup.markers), fields, asked.one_hour)
+        return self._assemble(history.parts(marker, markers), fields, asked.one_hour)
 
     def renewal(self, state: State) -> list[bytes]:
         """The last request again, with no room for a reply."""
@@ -140,6 +147,10 @@ class Template:
             fields["compaction"] = {"type": "summarize", "instructions": asked.note}
             return History(messages)
         return History([*messages, {"role": "user", "content": [text_block(asked.note)]}])
+
+    def _summary_reads_cache(self, state: State, asked: Asked) -> bool:
+        other_prefix = asked.summary or self._shapes_replies or state.failed_summaries["too_long"]
+        return state.cache.is_alive(asked.at) and not other_prefix
 
     def _task_budget(self, state: State) -> Json | None:
         tokens, conversation = state.limits.tokens, state.conversation

@@ -20,6 +20,9 @@ class CacheState:
     def lifetime(self) -> int:
         return ONE_HOUR if self.one_hour else FIVE_MINUTES
 
+    def is_alive(self, now: float) -> bool:
+        return self.tokens > 0 and now < self.used_at + self.lifetime
+
     def wants_one_hour(self, now: float) -> bool:
         """A lapsed entry must be written again anyway. Slow tools recur; one slow approval proves less."""
         return self.one_hour or (self._lapses(now) and (not self._parked or self.lapsed_while_parked > 0))
@@ -29,7 +32,7 @@ class CacheState:
             self.lapsed_while_parked += self.tokens * self._parked
             self.lapsed_while_running += self.tokens * (not self._parked)
         self.tokens, self.used_at, self._parked = usage.cache_read + usage.cache_write, at, False
-        self.one_hour = one_hour or usage.cache_write_1h > 0
+        self.one_hour = one_hour or 0 < usage.cache_write_1h == usage.cache_write  # Not only the system prompt.
 
     def renew(self, at: float) -> None:
         self.used_at = at

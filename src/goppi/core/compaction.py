@@ -17,7 +17,7 @@ class Room:
 
     max_tokens: int
     max_output: int
-    setup: int  # A bound on the tools and the system prompt.
+    setup: int  # An estimate of the tools and the system prompt.
     largest_deferred_tool: int
     triggers: tuple[int, ...]  # Prompt sizes at which to compact.
 
@@ -38,10 +38,11 @@ def is_due(state: State, room: Room) -> bool:
     conversation = state.conversation
     if conversation.size is None or conversation.first_size is None:
         return False
-    bound = conversation.bound(room.setup, room.largest_deferred_tool)
-    # A long prompt of an earlier task is no floor: it can be summarised.
-    floor = conversation.first_size if conversation.will_restate_task(conversation.summarised or 1) else 0
-    return any(floor < at < bound and conversation.size - floor >= at // 4 for at in room.triggers)
+    likely = conversation.likely_size(room.largest_deferred_tool)
+    if likely <= min(room.triggers):
+        return False
+    floor = conversation.floor(room.setup)
+    return any(floor < at < likely and conversation.size - floor >= at // 4 for at in room.triggers)
 
 
 def plan(state: State) -> Compact | None:
@@ -53,10 +54,10 @@ def plan(state: State) -> Compact | None:
     messages = conversation.history.messages()
     pointless = conversation.summarised or int(conversation.task_position == 0)
     cuts = [cut for cut in cut_points(messages) if cut > pointless]
-    sizes = [len(encode(message)) for message in messages]
+    lengths = [len(encode(message)) for message in messages]
     for _ in range(halvings if cuts else 0):
-        half, total, fitting = sum(sizes[: cuts[-1]]) / 2, 0, 0
-        while (total := total + sizes[fitting]) <= half:
+        half, total, fitting = sum(lengths[: cuts[-1]]) / 2, 0, 0
+        while (total := total + lengths[fitting]) <= half:
             fitting += 1
         if len(cuts) == 1:
             return None

@@ -19,11 +19,24 @@ class Conversation:
         self.task_tokens_dropped = 0  # Of this task's work, by summaries that the API's task budget cannot see.
         self._unmeasured = 0  # A bound on what was added since, or is about to be.
         self._unmeasured_tools = 0
+        self._carried = 0  # A bound on what the last compaction left of the turns.
+        self._reply_excess = 0  # The part of that bound by which the last reply's bytes outnumber its tokens.
 
     def bound(self, setup_tokens: int, largest_deferred_tool: int) -> int:
         """No fewer tokens than the next request has, apart from a note."""
         known = setup_tokens if self.size is None else self.size
         return known + self._unmeasured + self._unmeasured_tools * largest_deferred_tool
+
+    def likely_size(self, largest_deferred_tool: int) -> int:
+        """Nearer the truth than `bound`, and still on the high side: even digits and Hangul take two bytes a token."""
+        return (self.size or 0) + (self.bound(0, largest_deferred_tool) - (self.size or 0) - self._reply_excess) // 2
+
+    def floor(self, setup_estimate: int) -> int:
+        """The part of `size` that no summary can remove: the setup, the task and the summary itself."""
+        first, task = self.first_size or 0, 0 if self.task_position is None else sizes.blocks_estimate(self.task)
+        if self.will_restate_task(self.summarised or 1):  # The first size was measured with this task.
+            return max(first - self._carried, min(first, setup_estimate + task))
+        return min(first, setup_estimate) + task
 
     def begin(self, task: list[Json]) -> None:
         if task:
@@ -43,7 +56,8 @@ class Conversation:
 
     def add_reply(self, blocks: list[Json], size: int, output_tokens: int) -> None:
         encoded = self.history.add("assistant", blocks) if blocks else 0
-        self.size, self._unmeasured, self._unmeasured_tools = size, max(0, encoded - output_tokens), 0
+        self._unmeasured = self._reply_excess = max(0, encoded - output_tokens)
+        self.size, self._unmeasured_tools = size, 0
         self.first_size = self.first_size or size
 
     def forget_size(self) -> None:
@@ -88,7 +102,8 @@ class Conversation:
         if self.task_position is not None:
             self.task_position = len(opening) + (-1 if restated else self.task_position - count)
         # What was unmeasured may still be unsent, so it stays counted.
-        self._unmeasured += sum(sizes.blocks_bound(message["content"]) for message in opening + kept)
+        self._carried = self._unmeasured + sum(sizes.blocks_bound(message["content"]) for message in kept)
+        self._unmeasured = self._carried + sum(sizes.blocks_bound(message["content"]) for message in opening)
         self._unmeasured_tools += sum(sizes.references(result["content"]) for result in _results(kept))
         self.size = self.first_size = None
 

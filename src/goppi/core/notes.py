@@ -25,6 +25,7 @@ SUMMARY_OPENING = "A summary of the conversation so far:\n\n"
 AFTER_SUMMARY = "The earlier conversation was summarised to save room. Go on from there."
 TASK_FOLLOWS = f"{AFTER_SUMMARY} The task, as it was given:"
 UNLOADED = "(Tools were loaded here. The tools have changed since; search again if you need them.)"
+UNKNOWN_REFERENCE = "The call ran, but its result refers to a tool that does not exist here: {name!r:.200}"
 
 NO_OUTPUT = "(no output)"
 UNCHANGED = (

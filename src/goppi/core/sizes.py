@@ -1,6 +1,6 @@
 """Tokens before the API has counted them: upper bounds for money, and estimates for the rest."""
 
-from goppi.core.values import Content, Json, encode
+from goppi.core.values import Content, Json, encode, text_of
 
 REQUEST_OVERHEAD = 1_000  # With one token a byte, this covers the API's own additions.
 IMAGE = 5_000
@@ -17,6 +17,10 @@ def estimate(text: str) -> int:
     """Hangul and other scripts take about a token a character, several times what English does."""
     plain = len(text) if text.isascii() else len(text.encode("ascii", "ignore"))
     return int(plain / _ASCII_A_TOKEN) + len(text) - plain
+
+
+def blocks_estimate(blocks: list[Json]) -> int:
+    return estimate(text_of(blocks)) + blocks_bound([block for block in blocks if block["type"] != "text"])
 
 
 def result_bound(content: Content) -> int:

@@ -8,10 +8,12 @@ from goppi.core.effects import Answer
 from goppi.core.entries import Answered
 from goppi.core.run import Call
 from goppi.core.state import call_key
-from goppi.core.values import Content, Json
+from goppi.core.values import Content, Json, as_blocks
 from goppi.runtime.scope import Scope
 from goppi.tools import excerpts
 from goppi.tools.tool import RESULT_TOKENS
+
+_LEAST_TOKENS = 400  # What a result may have when the others of its reply have used up their share.
 
 
 class Answers:
@@ -21,6 +23,8 @@ class Answers:
 
     def record(self, call: Call, answer: Answer, input: Json | None = None) -> None:
         scope, tool = self.scope, self.scope.tool(call.name, call.input)
+        if sizes.references(answer.content):
+            answer = self._loadable(answer)
         effect = call.effect or (tool.effect if tool else None)
         content, stored = self._fitted(
             scope.transport.redact(answer.content), tool.result_tokens if tool else RESULT_TOKENS
@@ -31,23 +35,39 @@ class Answers:
         refused = answer.outcome in ("invalid", "denied") and not call.decisions
         repeatable = refused or (ran and (effect == "read" or bool(tool and tool.idempotent)))
         key = call_key(call.name, call.input if changed is None else changed)
-        note = notes.UNCHANGED if repeatable and scope.state.repeats.is_unchanged(key, content) else None
-        seconds = round(answer.seconds, 4)
+        unchanged = repeatable and scope.state.repeats.is_unchanged(key, content)
+        # The API refuses any text beside tool references.
+        note = notes.UNCHANGED if unchanged and not sizes.references(content) else None
+        now, outcome, seconds = time.time(), answer.outcome, round(answer.seconds, 4)
         scope.journal.record(
-            Answered(time.time(), call.id, answer.outcome, content, effect, repeatable, seconds, note, changed, stored)
+            Answered(now, call.id, outcome, content, effect, repeatable, seconds, note, changed, stored, answer.began)
         )
-        scope.emit(events.ToolResult(call.id, call.name, content, answer.outcome, seconds, len(scope.state.turns)))
+        scope.emit(events.ToolResult(call.id, call.name, content, outcome, seconds, len(scope.state.turns)))
+
+    def _loadable(self, answer: Answer) -> Answer:
+        """A reference to a tool that the request lacks would be refused, in this request and every later one."""
+        declared = {tool.get("name") for tool in self.scope.template.setup.tools}
+        for block in as_blocks(answer.content):
+            if str(name := block["tool_name"]) not in declared:
+                return Answer("error", notes.UNKNOWN_REFERENCE.format(name=name), answer.seconds, answer.began)
+        return answer
 
     def _fitted(self, content: Content, threshold: int | None) -> tuple[Content, str | None]:
         """The results of one reply also share a quarter of the window: no compaction could shrink them."""
-        if self._turn != len(self.scope.state.turns):
-            self._turn, self._turn_tokens = len(self.scope.state.turns), 0
-        left = max(self.scope.template.model.window // 4 - self._turn_tokens, excerpts.SMALLEST_EXCERPTED)
-        most, text, digest = min(threshold or left, left), excerpts.text_in(content), None
+        state = self.scope.state
+        if self._turn != len(state.turns):
+            self._turn = len(state.turns)
+            self._turn_tokens = sum(_tokens(call.result) for call in state.calls.values() if call.result)
+        left = max(self.scope.template.model.window // 4 - self._turn_tokens, _LEAST_TOKENS)
+        most, text, stored = min(threshold or left, left), excerpts.text_in(content), None
         if (tokens := sizes.estimate(text)) > most:
             digest = blake2b(data := text.encode(), digest_size=16).hexdigest()
-            self.scope.journal.attach(digest, data)
-            content = excerpts.excerpt(content, text, digest, most)
-            tokens = sizes.estimate(excerpts.text_in(content))
+            if (fewer := _tokens(excerpt := excerpts.excerpt(content, text, digest, most))) < tokens:
+                self.scope.journal.attach(digest, data)
+                content, tokens, stored = excerpt, fewer, digest
         self._turn_tokens += tokens
-        return content, digest
+        return content, stored
+
+
+def _tokens(content: Content) -> int:
+    return sizes.estimate(excerpts.text_in(content))

@@ -8,6 +8,7 @@ from goppi.claude.models import StrictLimits, lookup
 from goppi.claude.request import Template
 from goppi.claude.setup import build_setup
 from goppi.core import notes
+from goppi.core.errors import SetupError
 from goppi.core.values import Json, encode, text_block
 from goppi.runtime import builtins
 from goppi.runtime.children import Subagent
@@ -45,9 +46,9 @@ def define(
     blocks = [block for block in blocks if block["text"].strip()]
     if toolbox.tools:
         blocks.append(text_block(notes.LITERAL_ARGUMENTS))
-        toolbox.add(builtins.reader())
+        _add_own(toolbox, builtins.reader())
     if toolbox.deferred and not any(tool["type"].startswith("tool_search") for tool in toolbox.server_tools):
-        toolbox.add(builtins.searcher())
+        _add_own(toolbox, builtins.searcher())
 
     room, form = StrictLimits() if on_cloud else lookup(model).strict, output.strict if output else None
     if form and (form.optional > room.optional or form.unions > room.unions):
@@ -76,3 +77,9 @@ def define(
         only_reads=all(tool.effect == "read" for tool in local),
         may_wait=any(tool.approval or (isinstance(tool, Subagent) and tool.effect != "read") for tool in local),
     )
+
+
+def _add_own(toolbox: Toolbox, tool: Tool[..., Any]) -> None:
+    if tool.name in toolbox.tools:
+        raise SetupError(f"{tool.name} is one of goppi's own tools; give yours another name")
+    toolbox.add(tool)

@@ -2,15 +2,17 @@
 
 import itertools
 import logging
+import re
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from goppi.core.caching import FIVE_MINUTES
+from goppi.core import notes
 from goppi.core.entries import Asked, Missed, Setup, decode_setup
 from goppi.core.errors import NotFound
 from goppi.core.state import State
-from goppi.core.values import Json, encode, text_of
+from goppi.core.values import Json, encode
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
 
@@ -22,9 +24,20 @@ _DIAGNOSES = {
     "tools_changed": "the API says that the tools changed",
     "messages_changed": "the API says that earlier messages changed",
 }
-# By store and agent, for this process.
-_last_setups: dict[tuple[str, str], str] = {}
-_warned: set[tuple[str, str, str]] = set()
+_MOST_REMEMBERED = 1_000
+_DIGIT = re.compile(r"\d")
+
+
+@dataclass(slots=True)
+class _Seen:
+    """Of one agent with one store, in this process."""
+
+    digests: set[str] = field(default_factory=set)
+    last: tuple[Setup, float] | None = None  # And when a run last began with it.
+    warned: set[str] = field(default_factory=set)
+
+
+_seen: defaultdict[tuple[str, str], _Seen] = defaultdict(_Seen)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,65 +52,110 @@ def expectation(state: State) -> Expectation:
 
 
 def is_suspect(scope: Scope, cached: Expectation, asked: Asked) -> bool:
-    usage = scope.state.turns[-1].usage
-    if len(scope.state.turns) == 1:
-        key = scope.journal.store.location, scope.state.started.agent
-        known, _last_setups[key] = _last_setups.get(key), scope.template.digest
-        if not cached.tokens:
-            return usage.cache_write > 0 and known != scope.template.digest
-    return usage.cache_read < cached.tokens * 0.9 and not asked.summary
+    state, template = scope.state, scope.template
+    if len(state.turns) == 1 and template.setup.markers:
+        seen = _seen_of(scope)
+        if not cached.tokens and template.digest not in seen.digests:
+            return True
+        seen.last = template.setup, asked.at
+    read = state.turns[-1].usage.cache_read
+    # The counts of a turn with server tools add up several passes over the prompt.
+    missed = cached.tokens > 0 and not read if template.has_server_tools else read < cached.tokens * 0.9
+    return missed and not asked.summary
 
 
 async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json) -> None:
-    idle = asked.at - cached.used_at
+    idle, usage = asked.at - cached.used_at, scope.state.turns[-1].usage
     if not cached.tokens:
-        cause = await in_thread(_since_previous_run, scope)
+        cause = await _since_previous_run(scope, asked)
     elif idle > cached.lifetime:
         scope.journal.record(Missed(time.time(), f"the entry expired during a wait of {idle / 60:.0f} minutes"))
         return
     else:
         reason = (message.get("diagnostics") or {}).get("cache_miss_reason") or {}
         cause = _DIAGNOSES.get(str(reason.get("type")), "the prefix was unchanged, so the server dropped the entry")
-    if cause:
+    if not cause:
+        return
+    if cached.tokens or usage.cache_write:
         scope.journal.record(Missed(time.time(), cause))
-        agent = scope.state.started.agent
-        if (key := (scope.journal.store.location, agent, cause.partition(":")[0])) not in _warned:
-            _warned.add(key)
-            advice = ". Put changing text in context=" if cause.startswith("system") else ""
-            log.warning("Cache miss in agent %r: %s%s", agent, cause, advice)
+    if (kind := cause.partition(":")[0]) not in (warned := _seen_of(scope).warned):
+        warned.add(kind)
+        advice = ". Put changing text in context=" if cause.startswith("system") else ""
+        log.warning("Cache miss in agent %r: %s%s", scope.state.started.agent, cause, advice)
 
 
-def _since_previous_run(scope: Scope) -> str | None:
+def _seen_of(scope: Scope) -> _Seen:
+    if len(_seen) > _MOST_REMEMBERED:
+        _seen.clear()
+    return _seen[scope.journal.store.location, scope.state.started.agent]
+
+
+async def _since_previous_run(scope: Scope, asked: Asked) -> str | None:
+    seen, setup, usage = _seen_of(scope), scope.template.setup, scope.state.turns[-1].usage
+    if len(seen.digests) > _MOST_REMEMBERED:
+        seen.digests.clear()
+    seen.digests.add(scope.template.digest)
+    previous, seen.last = seen.last, (setup, asked.at)
+    if usage.cache_read and not any("cache_control" in tool for tool in setup.tools):
+        return None  # It read the system prompt.
+    if previous is None or asked.at - previous[1] > scope.state.cache.lifetime:  # That run may have been a long one.
+        previous = await in_thread(_previous_in_store, scope)
+    if previous is None or asked.at - previous[1] > scope.state.cache.lifetime:
+        return None
+    # A prompt too short to cache has lost nothing yet: a clock in it is worth a word, and an edit is not.
+    return difference(previous[0], setup, only_numbers=not usage.cache_write)
+
+
+def _previous_in_store(scope: Scope) -> tuple[Setup, float] | None:
     store, started = scope.journal.store, scope.state.started
     with suppress(NotFound):
         for run in itertools.islice(store.runs(agent=started.agent, children=True), 50):
             if run.id != started.run_id and run.turns and run.started_at <= started.at:
-                if started.at - run.updated_at > FIVE_MINUTES:
+                if started.at - run.updated_at > scope.state.cache.lifetime:
                     return None
-                earlier = store.load(run.id).started
-                return difference(decode_setup(store.blob(earlier.setup)), scope.template.setup)
+                return decode_setup(store.blob(store.load(run.id).started.setup)), run.updated_at
     return None
 
 
-def difference(old: Setup, new: Setup) -> str | None:
+def difference(old: Setup, new: Setup, *, only_numbers: bool) -> str | None:
     """Only a small one. Agents that share a name and little else were never going to share a cache entry."""
-    old_tools, new_tools = ({tool.get("name"): tool for tool in setup.tools} for setup in (old, new))
-    if old.model != new.model or old_tools.keys() != new_tools.keys():
+    old_tools, new_tools = _loaded_tools(old), _loaded_tools(new)
+    old_system, new_system = _system_text(old), _system_text(new)
+    if old.model != new.model:
         return None
+    if changed := sorted(old_tools.keys() ^ new_tools.keys()):
+        if only_numbers or old_system != new_system or 2 * len(changed) > len(old_tools):
+            return None
+        how = "added" if changed[0] in new_tools else "removed"
+        return f"the tools differ from the previous run: {changed[0]} was {how}"
     for name, tool in new_tools.items():
-        if not tool.get("defer_loading") and (place := _where(encode(old_tools[name]).decode(), encode(tool).decode())):
+        if place := _where(old_tools[name], tool, only_numbers):
             return f"tool {name} differs from the previous run at: `{place}`"
-    place = _where(*("\n".join(text_of([block]) for block in setup.system) for setup in (old, new)))
+    place = _where(old_system, new_system, only_numbers)
     return place and f"system prompt differs from the previous run at: `{place}`"
 
 
-def _where(old: str, new: str) -> str | None:
+def _loaded_tools(setup: Setup) -> dict[str, str]:
+    loaded = (tool for tool in setup.tools if not tool.get("defer_loading"))
+    return {str(tool.get("name")): encode(tool).decode() for tool in loaded}
+
+
+def _system_text(setup: Setup) -> str:
+    return "\n".join(block["text"] for block in setup.system if block["text"] != notes.LITERAL_ARGUMENTS)
+
+
+def _where(old: str, new: str, only_numbers: bool) -> str | None:
     """The changed line, or as much of it as lies near the change."""
-    old_words, new_words = set(old.split()), set(new.split())
-    if old == new or 2 * len(old_words & new_words) < min(len(old_words), len(new_words)):
+    if old == new:
         return None
-    at = next(
-        (at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new))
+    old_words, new_words = ({"0" if _DIGIT.search(word) else word for word in text.split()} for text in (old, new))
+    alike = (
+        old_words == new_words
+        if only_numbers
+        else 2 * len(old_words & new_words) >= max(len(old_words), len(new_words))
     )
+    if not alike:
+        return None
+    at = next((at for at, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), min(len(old), len(new)))
     before, after = new[max(0, at - _AROUND) : at].rpartition("\n")[2], new[at : at + _AROUND].partition("\n")[0]
     return "".join(c if c.isprintable() else " " for c in before + after).strip() or "a line break"

@@ -12,13 +12,15 @@ from goppi.claude.stream import Reader
 from goppi.core.caching import FIVE_MINUTES
 from goppi.core.entries import Renewed, Renewing
 from goppi.core.errors import GoppiError
-from goppi.runtime.attempts import send
+from goppi.runtime.attempts import admit, send
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
 
 _MARGIN = 30  # Seconds before the entry expires.
 _SOONEST = 3  # After a long reply, a quick tool still gets the chance to finish first.
+_RETRY = 8
+_LINGER = 10  # For a renewal under way, whose cost would otherwise be unknown.
 _RECENT_RUNS, _LONGEST_RUN = 10, 100
 _verdicts: "WeakKeyDictionary[Store, dict[str, tuple[float, bool]]]" = WeakKeyDictionary()
 
@@ -30,15 +32,22 @@ class Renewal:
         self.scope = scope
         self._timer: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
+        self._attempt: asyncio.Task[float | None] | None = None
 
-    def __enter__(self) -> None:
+    async def __aenter__(self) -> None:
         if self.scope.state.cache.tokens and self.scope.template.can_renew:
             self._timer = asyncio.get_running_loop().call_later(self._until_due(), self._begin)
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, error: object, *_: object) -> None:
         for pending in (self._timer, self._task):
             if pending:
                 pending.cancel()
+        if self._attempt:
+            try:
+                await asyncio.wait([self._attempt], timeout=_LINGER if self.scope.state.renewing and not error else 0)
+            finally:
+                self._attempt.cancel()
+            await asyncio.wait([self._attempt])
 
     def _left(self) -> float:
         cache = self.scope.state.cache
@@ -55,18 +64,28 @@ class Renewal:
         cache = self.scope.state.cache
         rates = self.scope.pricer.tariff().rates(cache.tokens)
         worthwhile = int(rates.write_rate(one_hour=cache.one_hour) / max(rates.read_rate, 1e-9)) - 1
-        with suppress(GoppiError):  # The run meets a broken store for itself.
-            for _ in range(worthwhile):
-                if self._left() <= 0 or not await self._renew():
-                    return
-                await asyncio.sleep(self._until_due())
+        for _ in range(worthwhile):
+            if self._left() <= 0:
+                return
+            self._attempt = asyncio.create_task(self._try())
+            if (pause := await asyncio.shield(self._attempt)) is None:
+                return
+            await asyncio.sleep(pause)
 
-    async def _renew(self) -> bool:
+    async def _try(self) -> float | None:
+        with suppress(GoppiError):  # The run meets a broken store for itself.
+            reader = Reader()
+            with await admit(self.scope, 0, reader):  # It only reads the cache, which the token limits do not count.
+                return await self._renew(reader) if self._left() > 0 else None
+        return None
+
+    async def _renew(self, reader: Reader) -> float | None:
+        """The seconds until the next, if there is any point in one."""
         scope, state = self.scope, self.scope.state
         worst = scope.template.quote(state, None, scope.pricer, summary=True, one_hour=state.cache.one_hour).fixed
         if not scope.node.purse.reserve_now(worst):
-            return False
-        began, reader, spent = time.time(), Reader(), worst
+            return None
+        began, spent, retry = time.time(), worst, None
         try:
             scope.journal.record(Renewing(began, worst))
             await scope.journal.commit()
@@ -74,13 +93,14 @@ class Renewal:
                 await send(scope, scope.template.renewal(state), reader)
             except Failure as failure:
                 if failure.billable:
-                    return False
+                    return None
+                retry = max(_RETRY, failure.retry_after) if failure.retryable else None
             bill = scope.pricer.bill(reader.message.get("usage") or {})
             scope.journal.record(Renewed(began, bill.usage, spent := bill.cost))
         finally:
             scope.node.purse.settle(worst, spent)
         await scope.journal.commit()
-        return bill.usage.cache_read > 0
+        return self._until_due() if bill.usage.cache_read else retry
 
 
 async def expects_long_waits(store: Store, agent: str, pricer: Pricer, *, can_renew: bool) -> bool:

@@ -1,6 +1,7 @@
 """The request that compacts a conversation: the server's compaction where there is one, else a summary of our own."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from goppi.claude.stream import Reader
@@ -13,6 +14,7 @@ from goppi.runtime.attempts import Attempts
 from goppi.runtime.scope import Scope
 
 _SUMMARY_ROOM = 8_000
+_LEAST_ROOM = 2_000  # A summary that is cut off is paid for and useless.
 
 
 async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | None:
@@ -22,6 +24,7 @@ async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | N
     by_server, no_tools = server_can and not step.failures, step.failures > server_can
     one_hour, was_cut = scope.wants_one_hour(), state.overflowed and state.reply
     quote = template.quote(state, notes.COMPACT, scope.pricer, summary=no_tools or by_server, one_hour=one_hour)
+    quote = replace(quote, least=max(quote.least, _LEAST_ROOM))
     if not (max_tokens := await scope.node.purse.reserve(quote, max(template.setup.max_tokens, _SUMMARY_ROOM))):
         return scope.node.out_of_money()
     asked = Asked(
@@ -45,9 +48,10 @@ def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Co
         cause = "too_long" if message["stop_reason"] == "model_context_window_exceeded" else "no_summary"
         return Broke(time.time(), error, bill.usage, bill.cost, 0, seconds, request_id, cause)  # type: ignore[arg-type]
     note = notes.TASK_FOLLOWS if scope.state.conversation.will_restate_task(asked.compacts) else notes.AFTER_SUMMARY
-    # Newer models bind thinking to the part that is gone. Older ones do not, and need it before a tool call.
-    keeps_thinking = scope.template.model.thinking == "budget"
-    return Compacted(time.time(), summary, note, keeps_thinking, bill.usage, bill.cost, seconds, request_id)
+    # Newer models bind thinking to the part that is gone. Those with a thinking budget do not, and need it.
+    thinking = scope.template.setup.fields.get("thinking") or {}
+    keeps_thinking = scope.template.model.known and thinking.get("type") == "enabled"
+    return Compacted(time.time(), summary, note, keeps_thinking, bill.usage, bill.cost, seconds, request_id, bill.split)
 
 
 def _summary(message: Json, *, by_server: bool) -> Json | None:

@@ -30,7 +30,7 @@ from goppi.testing.sse import frame, stream_events
 SUMMARY = "The work so far went well, and the task is not finished yet."
 
 
-class RateLimits(Protocol):
+class Gatekeeper(Protocol):
     def admit(self, body: Json, usage: Json, now: float, /) -> Mapping[str, str]:
         """The response's headers; or raise `Refused` with status 429. `usage` has the input counts."""
 
@@ -62,7 +62,7 @@ class ScriptedModel(Transport):
         thinks: bool = True,
         summary: Step = SUMMARY,
         window: int | None = None,
-        rate_limits: RateLimits | None = None,
+        rate_limits: Gatekeeper | None = None,
         keeps_requests: bool = True,
     ) -> None:
         if isinstance(script, str | dict):

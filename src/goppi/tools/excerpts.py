@@ -1,25 +1,39 @@
 """A large result is stored whole. The model gets its two ends, and can page and search the rest."""
 
 import re
+import unicodedata
 
 from goppi.core import sizes
-from goppi.core.values import Content, as_blocks, text_block
+from goppi.core.values import Content, Json, as_blocks, text_block
 from goppi.tools.context import ToolError
 
 READER = "read_stored_result"
 HANDLE_LENGTH = 10
-SMALLEST_EXCERPTED = 2_000  # Tokens; the excerpt of anything smaller would save little.
+_FULL_EXCERPT_FROM = 2_000  # Tokens; under a lower threshold the two ends shrink with it.
 _START_TOKENS, _END_TOKENS, _PAGE_TOKENS = 700, 300, 4_000
 _MATCHES, _AROUND = 10, 160
 
 
 def text_in(content: Content) -> str:
-    return content if isinstance(content, str) else "\n".join(b["text"] for b in content if b["type"] == "text")
+    return content if isinstance(content, str) else "\n".join(filter(None, map(_text_of, content)))
+
+
+def _text_of(block: Json) -> str | None:
+    """None for media."""
+    source = block.get("source")
+    match block["type"]:
+        case "text":
+            return str(block["text"])
+        case "search_result":
+            return f"{block['title']} ({source})\n{text_in(block['content'])}"
+        case "document" if source and source["type"] == "text":
+            return "\n".join(filter(None, [block.get("title"), source["data"]]))
+    return None
 
 
 def excerpt(content: Content, text: str, digest: str, most_tokens: int) -> Content:
     """`content` with its text cut down to its two ends. Media stay."""
-    share = min(1, most_tokens / SMALLEST_EXCERPTED)
+    share = min(1, most_tokens / _FULL_EXCERPT_FROM)
     start = _first(text, int(_START_TOKENS * share))
     end = _first(text[: -4 * _END_TOKENS - 1 : -1], int(_END_TOKENS * share))[::-1]
     lines = text.count("\n") + 1
@@ -28,7 +42,7 @@ def excerpt(content: Content, text: str, digest: str, most_tokens: int) -> Conte
         f'(about {sizes.estimate(text):,} tokens). Call {READER} with handle "{digest[:HANDLE_LENGTH]}" to search '
         f"the whole result, or to read on from offset {len(start)}. ...]\n\n{end}"
     )
-    media = [block for block in as_blocks(content) if block["type"] != "text"]
+    media = [block for block in as_blocks(content) if _text_of(block) is None]
     return [text_block(shown), *media] if media else shown
 
 
@@ -41,9 +55,10 @@ def page(text: str, offset: int) -> str:
 
 
 def search(text: str, phrase: str, offset: int) -> str:
-    """Literal, but for case and the kind of white space: a model's regular expression could run for ever."""
+    """Literal, but for case, white space and Hangul's composition. A regular expression could run for ever."""
     _check(text, offset)
-    pattern = re.compile(r"\s+".join(map(re.escape, phrase.split())), re.IGNORECASE)
+    forms = dict.fromkeys([phrase, unicodedata.normalize("NFC", phrase), unicodedata.normalize("NFD", phrase)])
+    pattern = re.compile("|".join(r"\s+".join(map(re.escape, form.split())) for form in forms), re.IGNORECASE)
     found: list[str] = []
     while len(found) < _MATCHES and (match := pattern.search(text, offset)):
         start, offset = max(0, match.start() - _AROUND), match.start() + min(len(match[0]), _AROUND) + _AROUND

@@ -3,9 +3,10 @@
 import re
 import sqlite3
 import threading
-import unicodedata
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+
+from goppi.core.terms import HUMPS, terms
 
 # Names are scored apart: as a column, a name that fits exactly would lose for having a long text beside it.
 _RANKED = """
@@ -15,42 +16,8 @@ _RANKED = """
     ) GROUP BY rowid ORDER BY sum(score), rowid LIMIT :limit
 """
 _LONGEST_QUERY = 2000  # Characters. A query costs its terms times the documents that have them.
-_SYLLABIC = "가-힣ぁ-ヺー一-鿿"
-_WORDS = re.compile(rf"([{_SYLLABIC}]+)|([^\W\d_{_SYLLABIC}]+|\d+)")
-# Before the D of `getDoc` and of `PDFDoc`, but not inside `PDFs`.
-_HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s\b)[a-z])")
 # BM25 discounts a word only if many documents have it, which in a small set these may not.
 _FILLERS = re.compile(r"an?|and|are|at|by|can|do|for|from|how|i|in|is|it|me|my|of|on|or|s|that|the|this|to|what|with")
-# Particles and endings are the same in unrelated words, so pairs of syllables are not taken from them.
-_ENDINGS = re.compile(
-    r"(?:[하해했합할한되돼됐됩된](?:[다고는며면서기지야여어요세줘주자래까니습었려]){1,5}|습니다|니다|주세요|세요|줘"
-    r"|에서|에게|으로|부터|까지|[을를은는이가의에와과로도만])$"
-)
-
-
-def terms(text: str) -> str:
-    """The text as index terms with spaces between. They hold only letters and digits, so none is query syntax."""
-    found: list[str] = []
-    for syllables, word in _WORDS.findall(unicodedata.normalize("NFKC", text)):
-        if syllables:
-            found += _syllable_terms(syllables)
-        else:
-            parts = _HUMPS.split(word)
-            found += [word, *parts] if len(parts) > 1 else parts  # `github` finds `GitHub`.
-    return " ".join(found).casefold()
-
-
-def _syllable_terms(word: str) -> Iterator[str]:
-    """Korean attaches particles and endings, and joins nouns, so words match by their parts."""
-    yield word[0]  # 책을 and 책이 share only this.
-    if len(word) == 1:
-        return
-    if "가" <= word[1] <= "힣":
-        # A verb's second syllable changes, all but its first consonant: 보내다, 보냅니다; 옮기다, 옮겨.
-        yield word[0] + unicodedata.normalize("NFD", word[1])[0]
-    end = ending.start() if (ending := _ENDINGS.search(word, max(2, len(word) - 6))) else len(word)
-    for start in range(end - 1):
-        yield word[start : start + 2]
 
 
 class TextIndex:
@@ -86,6 +53,6 @@ class TextIndex:
 
     def _named_in(self, query: str) -> list[str]:
         # Within a sentence, a plain word such as `search` is not meant as a name.
-        marked = [word for word in re.findall(r"[\w-]+", query, re.ASCII) if "_" in word or _HUMPS.search(word)]
+        marked = [word for word in re.findall(r"[\w-]+", query, re.ASCII) if "_" in word or HUMPS.search(word)]
         found = (self._by_name.get(word) or self._by_name.get(word.casefold()) for word in [query, *marked])
         return [name for name in found if name]

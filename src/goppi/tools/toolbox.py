@@ -1,7 +1,7 @@
 """An agent's tools together: which of them are loaded, and which the request's limits allow to be strict."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from goppi.core.errors import SetupError
@@ -11,6 +11,7 @@ from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.tool import Tool, as_tool
 
 log = logging.getLogger("goppi")
+MOST_DEFERRED = 10_000
 _RISK = {"irreversible": 0, "write": 1, "read": 2}
 
 
@@ -20,7 +21,7 @@ class Toolbox:
     def __init__(self, sources: Iterable[Any]) -> None:
         sources = gather(sources)
         found = list(_flatten(sources))
-        self.server_tools: list[Json] = [item for item in found if isinstance(item, dict)]
+        self.server_tools: list[Json] = sorted((item for item in found if isinstance(item, dict)), key=_server_order)
         self.tools: dict[str, Tool[..., Any]] = {}
         self.deferred: set[str] = set()
         self._listed = {source.name for source in sources if isinstance(source, Tool)}
@@ -35,10 +36,14 @@ class Toolbox:
                 raise SetupError(f"Two tools are named {name}; give one another name=")
             seen.add(name)
 
-    def defer(self, most_loaded: int, pin: Iterable[str]) -> None:
+    def defer(self, most_loaded: int, pin: Collection[str]) -> None:
         """Loaded first are the pinned tools, then those that were listed one by one and not in a toolset."""
-        if isinstance(pin, str) or (pinned := set(pin)) - self.tools.keys():
-            raise SetupError(f"pin={pin!r:.200}: give a list of the names of this agent's tools")
+        if isinstance(pin, str) or not isinstance(pin, Collection):
+            raise SetupError(f"pin={pin!r:.200}: give a list of tools' names")
+        known = self.tools.keys() | {tool.get("name") for tool in self.server_tools}
+        if strangers := [name for name in pin if not isinstance(name, str) or name not in known]:
+            raise SetupError(f"pin=: {strangers[0]!r:.200} is not the name of one of this agent's tools")
+        pinned = self.tools.keys() & pin
         chosen = {name: tool.extra.get("defer_loading") for name, tool in self.tools.items()}
         pinned |= {name for name, tool in self.tools.items() if chosen[name] is False}
         pinned |= {name for name, tool in self.tools.items() if tool.is_built_in and not chosen[name]}
@@ -46,14 +51,16 @@ class Toolbox:
         free.sort(key=lambda name: name not in self._listed)
         self.deferred = {name for name in chosen if chosen[name] and name not in pinned}
         self.deferred.update(free[max(0, most_loaded - len(pinned)) :])
+        if len(self.deferred) > MOST_DEFERRED:
+            raise SetupError(f"{len(self.deferred):,} tools would be deferred, and the API takes {MOST_DEFERRED:,}")
 
     def definitions(self, *, tools: int, optional: float, unions: float) -> list[Json]:
-        """Strict places go to tools that ask for one, then to loaded ones, then by the harm a bad call can do."""
+        """Strict places go to tools that ask for one, then by the harm a bad call can do, then to loaded ones."""
         strict: dict[str, StrictSchema] = {}
         relaxed = []
         candidates = [tool for tool in self.tools.values() if tool.strict is not False and not tool.is_built_in]
         for tool in sorted(
-            candidates, key=lambda tool: (not tool.strict, tool.name in self.deferred, _RISK[tool.effect])
+            candidates, key=lambda tool: (not tool.strict, _RISK[tool.effect], tool.name in self.deferred)
         ):
             try:
                 form = strict_schema(tool.input_schema)
@@ -87,6 +94,10 @@ def gather(sources: Iterable[Any]) -> list[Any]:
 def connecting(gathered: list[Any]) -> list[Any]:
     nested = [toolset for source in gathered if isinstance(source, list) for toolset in connecting(source)]
     return [*filter(_connects, gathered), *nested]
+
+
+def _server_order(tool: Json) -> tuple[str, str]:
+    return tool.get("name", ""), tool.get("mcp_server_name", "")
 
 
 def _connects(source: object) -> bool:
