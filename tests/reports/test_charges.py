@@ -97,6 +97,15 @@ def test_a_compaction_ends_the_charge_and_has_its_own(scripted):
     assert dump_cost(2) == dump_cost(12) > 3000
 
 
+def test_a_long_reply_that_was_dropped_takes_nothing_from_the_tools(scripted):
+    cut = Reply(call("peek", n=1), stop_reason="max_tokens", usage={"output_tokens": 30_000})
+    script = [call("dump", size=3000), cut, call("peek", n=2), call("peek", n=3), "Done."]
+    agent, model = scripted(script, system=SYSTEM, tools=[dump, peek])
+    run = agent.run("Count the stock.")
+    expected = cost_of_results(model, run, Pricer(agent.model).tariff().rates(0))
+    assert charged(run)["dump"].cost == pytest.approx(expected["dump"], rel=0.01)
+
+
 def test_a_broken_attempt_has_its_own_item(scripted):
     agent, _ = scripted([Fault.status(529), Fault.cut(), "Done."], system=SYSTEM)
     run = agent.run("Hello")

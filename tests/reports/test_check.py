@@ -202,6 +202,12 @@ agent = Agent(tools=[Desk(Path("desk")).tools(), Files("."), Memory("memory")])
     assert result.code == 0, result.out
 
 
+def test_a_file_that_runs_its_agent_when_imported_spends_nothing(shell, check):
+    model = shell.serve(lambda request: "Hi")
+    assert_one_line(check('agent = Agent()\nagent.run("Hello")'), 2, "__main__")
+    assert model.request_count == 0
+
+
 def test_bad_input_is_a_usage_error(shell, check):
     assert_one_line(shell("check", "missing.py:agent"), 2, "no file")
     assert_one_line(check("agent = Agent(effort='huge')"), 2, "effort='huge'")

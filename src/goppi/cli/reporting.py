@@ -1,6 +1,5 @@
 """Commands that report on cost and on an agent's definition, and that export spans."""
 
-import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -165,7 +164,6 @@ def export(
         raise SetupError("Give an ID or --agent, not both.")
     opened, start = existing_store(store), time_ago(since) if since else 0
     ids = [opened.resolve(run_id)] if run_id else [r.id for r in opened.runs(agent=agent) if r.updated_at >= start]
-    logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # Why it gave up, without each attempt.
     sent = otel.export(opened, reversed(ids), endpoint, since=start, content=content)
     if json:
         print_json({"spans": sent})

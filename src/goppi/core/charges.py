@@ -127,34 +127,33 @@ class _Prompt:
             if len(calls) == 1:
                 return [(REPLIES, reply), (calls[0].name, growth - reply)]
             return [(REPLIES, reply), *_scaled(_results(last), growth - reply)]
-        return self._reshaped(size, [(REPLIES, reply), *_results(last)], compacted, served or was_served)
+        return self._reshaped(size, last, compacted, served or was_served)
 
-    def _reshaped(
-        self, size: int, added: list[tuple[str, float]], compacted: Compacted | None, served: str
-    ) -> list[tuple[str, float]]:
+    def _reshaped(self, size: int, last: Turn, compacted: Compacted | None, served: str) -> list[tuple[str, float]]:
         """Where growth says nothing, since something was dropped or the server added its own: go by estimates."""
         self._settle()
-        held = self._held
+        held, added, reply = self._held, _results(last), {REPLIES: float(last.usage.output)}
         self._head = min(self._head, size)
         if compacted:
             held.clear()
             summary = sizes.estimate(compacted.summary.get("text") or compacted.summary.get("content") or "")
-            if self._head_item == EARLIER:  # All but the system prompt and tools is gone, and their size is unknown.
-                self._head = min(self._head, max(0, int(size - summary - self._task - sum(n for _, n in added))))
             added += [(PROMPT, self._task), (COMPACTION, summary + 1)]
+            if self._head_item == EARLIER:  # All but the system prompt and tools is gone, and their size is unknown.
+                self._head = min(self._head, max(0, int(size - _total(added) - reply[REPLIES])))
         room = size - self._head
-        new = min(room, sum(tokens for _, tokens in added))
-        excess = sum(held.values()) + new - room
-        if excess < 0:
-            self._size = int(size - new + excess)
-            return [*added, (served, -excess)] if served else _scaled(added, size - self._size)
-        for item in (served, REPLIES):  # A server tool's extra passes, and thinking, are the first to go.
-            if item in held:
-                held[item] -= (dropped := min(excess, held[item]))
+        excess = sum(held.values()) + _total(added) + reply[REPLIES] - room
+        if excess < 0 and served:
+            added.append((served, -excess))
+        # The first to go are a server tool's extra passes, a reply that was not kept, and thinking.
+        for pool, item in ((held, served), (reply, REPLIES), (held, REPLIES)):
+            if excess > 0 and item in pool:
+                pool[item] -= (dropped := min(excess, pool[item]))
                 excess -= dropped
-        held.update(_scaled(list(held.items()), room - new))
-        self._size = int(size - new)
-        return _scaled(added, new)
+        added += reply.items()
+        left = max(0, min(sum(held.values()), room - _total(added)))
+        held.update(_scaled(list(held.items()), left))
+        self._size = self._head + round(left)
+        return _scaled(added, size - self._size)
 
     def _settle(self) -> None:
         for item, tokens in self._held.items():
@@ -214,5 +213,9 @@ def _weigh(content: Content) -> int:
 
 
 def _scaled(weights: list[tuple[str, float]], total: float) -> list[tuple[str, float]]:
-    scale = total / (sum(weight for _, weight in weights) or 1)
+    scale = total / (_total(weights) or 1)
     return [(item, weight * scale) for item, weight in weights]
+
+
+def _total(weights: list[tuple[str, float]]) -> float:
+    return sum(weight for _, weight in weights)

@@ -21,7 +21,7 @@ from goppi.store.base import Spend, Store, Summary
 LISTED_RUNS = 10
 OTHER_RUNS = "(other runs)"
 _LISTED_PROMPT = 200
-_ROUNDING = 1e-9
+_ROUNDING = 1e-6  # As a share of the total; the store keeps whole billionths of a dollar.
 
 
 class Part(Struct, frozen=True):
@@ -183,8 +183,9 @@ def date_of(day: float) -> str:
 
 def _dearest(parts: Iterable[RunPart], spends: list[Spend], most: int) -> list[RunPart]:
     listed = sorted((part for part in parts if part.cost), key=lambda part: -part.cost)[:most]
-    rest = sum(spend.cost for spend in spends) - sum(part.cost for part in listed)
-    return [*listed, RunPart(OTHER_RUNS, rest)] if rest > _ROUNDING else listed
+    total = sum(spend.cost for spend in spends)
+    rest = total - sum(part.cost for part in listed)
+    return [*listed, RunPart(OTHER_RUNS, rest)] if rest > total * _ROUNDING else listed
 
 
 def _tree(store: Store, run_id: str, seen: set[str]) -> Iterator[State]:
