@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from goppi.core.errors import SetupError
 from goppi.tools.context import OutcomeUnknown, ToolError
@@ -77,7 +77,7 @@ class Shell:
             sentences.append("A person approves each command.")
         return " ".join(sentences)
 
-    async def _run(self, command: str) -> str:
+    async def _run(self, command: Annotated[str, "One command line; pipes and && work."]) -> str:
         if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
             raise ToolError(f"Not run: a command has at most {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
         if self._sandbox:
