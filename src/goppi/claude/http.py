@@ -85,11 +85,11 @@ class _Segments(aiohttp.Payload):
 
 class HttpTransport(Transport):
     def __init__(self, base_url: str, api_key: str) -> None:
-        base = _web_address(str(base_url))
+        base = web_address(str(base_url))
         if not base or base.user or base.password is not None:
             raise SetupError("The base URL must look like https://host[:port][/path], with no user name in it.")
         self._url = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/v1/messages", keep_query=True)
-        self._proxy = _proxy_for(self._url)
+        self._proxy = proxy_for(self._url)
         self.secrets, self.account = (api_key,), (self._url, hash(api_key))
         self._headers = {
             "authorization": f"Bearer {api_key}",
@@ -135,14 +135,14 @@ class HttpTransport(Transport):
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
 
 
-def _proxy_for(url: URL) -> URL | None:
+def proxy_for(url: URL) -> URL | None:
     """Read once: aiohttp's own `trust_env` asks a thread on every request."""
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    address = _web_address(proxy)
+    address = web_address(proxy)
     if _is_loopback(url) and address and not _is_loopback(address):
         return None  # From another machine, that address is not this one.
     if proxy.startswith("socks"):
@@ -159,7 +159,7 @@ def _is_loopback(url: URL) -> bool:
         return False
 
 
-def _web_address(text: str) -> URL | None:
+def web_address(text: str) -> URL | None:
     try:
         url = URL(text.strip())
     except ValueError:  # Its message may hold a password.
