@@ -195,8 +195,8 @@ def test_goppis_own_tools_give_no_warning(check):
     source = """
 from pathlib import Path
 from goppi.demo.desk import Desk
-from goppi.toolsets import Files, Memory
-agent = Agent(tools=[Desk(Path("desk")).tools(), Files("."), Memory("memory")])
+from goppi.toolsets import Files, Memory, Shell
+agent = Agent(tools=[Desk(Path("desk")).tools(), Files("."), Memory("memory"), Shell(".")])
 """
     result = check(source)
     assert result.code == 0, result.out

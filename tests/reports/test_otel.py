@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +10,7 @@ from aiohttp import web
 from cli.goppi_shell import assert_one_line
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from goppi import Hooks, Limits, RunError, SetupError, ToolError, tool
@@ -134,18 +133,18 @@ def test_content_is_sent_when_asked_for(scripted, receiver, desk):
 
 
 def test_a_read_that_began_in_the_stream_has_its_true_time(scripted, receiver, otel):
-    ran = []
-
     @tool(effect="read")
-    async def clock() -> str:
-        ran.append(time.time())
+    async def clock(zone: str) -> str:
         return "late"
 
-    agent, _ = scripted([Reply(call("clock"), "and", "so", "on", pace=0.01), "Done."], tools=[clock], hooks=otel)
+    agent, _ = scripted(
+        [Reply(call("clock", zone="KST"), "and", "so", "on", pace=0.01), "Done."], tools=[clock], hooks=otel
+    )
     agent.run("Time?")
     otel.flush()
     (span,) = receiver.named("execute_tool")
-    assert span.start - 1e-3 <= ran[0] <= span.end + 1e-3 < receiver.named("chat")[0].end
+    chat = receiver.named("chat")[0]
+    assert chat.start < span.start <= span.end < chat.end
 
 
 def test_a_subagent_is_under_its_call_and_nothing_comes_twice_after_a_resume(scripted, receiver, otel, desk, shell):
@@ -221,6 +220,16 @@ def test_a_map_of_many_runs_loses_no_span(scripted, receiver, otel, shell):
     assert shell("export", runs[0].parent).out == "Sent 600 spans.\n"
     assert len(receiver.spans) == 2 * len({span.id for span in receiver.spans}) == 1200
     assert shell("export", "--since", "0s").out == shell("export", "--agent", "other").out == "Sent 0 spans.\n"
+
+
+@pytest.mark.long
+def test_a_run_with_more_spans_than_the_applications_queue_holds_loses_none(scripted, receiver, desk):
+    provider, memory = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(BatchSpanProcessor(memory))
+    script = [[call("get_ticket", ticket_id=f"{turn}-{n}") for n in range(500)] for turn in range(6)]
+    scripted([*script, "Done."], tools=desk, hooks=OpenTelemetry(provider=provider))[0].run("Read them all")
+    provider.shutdown()
+    assert len(memory.get_finished_spans()) == 1 + 7 + 3000
 
 
 def test_the_command_leaves_out_what_is_still_running(scripted, receiver, shell):

@@ -7,11 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from goppi.claude.models import is_claude, plain_id
+from goppi.core.charges import DAY
 from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
 
-_DAY = 86_400
 _US_ONLY = 1.1
 _PRICE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 
@@ -77,7 +77,7 @@ def _listed(model_id: str, day: int, fast: bool) -> Tariff | None:
     model = model or providers["anthropic"].find_model(plain_id(model_id))
     if model is None:
         return None
-    price = model.get_prices(datetime.fromtimestamp(day * _DAY, UTC), {"speed": "fast"} if fast else None)
+    price = model.get_prices(datetime.fromtimestamp(day * DAY, UTC), {"speed": "fast"} if fast else None)
     columns = [getattr(price, key) for key in _PRICE_KEYS]
     starts = {-1} | {tier.start for column in columns for tier in getattr(column, "tiers", ())}
     search = float(price.web_searches_kcount or 10) / 1000  # type: ignore[arg-type]
@@ -107,7 +107,7 @@ def _dearest(day: int, fast: bool) -> Tariff:
 
 
 def tariff(model_id: str, *, at: float | None = None, fast: bool = False) -> Tariff:
-    day = int((time.time() if at is None else at) // _DAY)
+    day = int((time.time() if at is None else at) // DAY)
     return _listed(model_id, day, fast) or _dearest(day, fast)
 
 

@@ -34,6 +34,7 @@ def cost(
 
     A tool is charged for its result in every later turn that carried it.
     """
+    from goppi.core.charges import DAY
     from goppi.reports.cost import Report, date_of, of_run, of_store
 
     start = max(0, time_ago(since)) if since else None
@@ -54,7 +55,7 @@ def cost(
     elif not report.spends:
         say("Nothing was spent.")
     else:
-        _print_cost(report, f" since {date_of(start // 86_400)} (UTC)" if start else "", limit)
+        _print_cost(report, f" since {date_of(start // DAY)} (UTC)" if start else "", limit)
         _print_comparisons(report, comparisons)
 
 
