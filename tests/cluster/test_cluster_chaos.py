@@ -1,0 +1,157 @@
+"""Three workers and 300 runs with writes, approvals and children, while everything that can fail does."""
+
+import http.client
+import os
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+from fleet import Refused, eventually
+from fleet_agents import DESK, facts, plan
+
+from goppi.store.locations import open_store
+from goppi.store.trees import runs_in
+
+RUNS = int(os.environ.get("CHAOS_RUNS", 300))
+
+
+def plan_of(number):
+    """Each effect has a key of its own. Every seventh payment is to be denied."""
+    child = [("note", f"{number} child's note"), ("pay", f"{number} child's payment")]
+    payment = f"{number} {'denied' if number % 7 == 0 else 'payment'}"
+    return plan(("note", f"{number} first note"), ("clerk", child), ("pay", payment), ("note", f"{number} last note"))
+
+
+def outage_or_nothing(request):
+    """As a client would: a lost connection or a 503 means "try again". Anything else fails the test."""
+    try:
+        return request()
+    except (OSError, http.client.HTTPException):
+        return None
+    except Refused as refusal:
+        if refusal.args[0] != 503:
+            raise
+        return None
+
+
+class Chaos:
+    def __init__(self, fleet, postgres):
+        self.fleet, self.postgres = fleet, postgres
+        self.workers = [self.new_worker() for _ in range(3)]
+        self.service = fleet.service(DESK)
+        self.accepted, self.approved, self.takeovers = [], set(), {"killed": [], "frozen": []}
+        self.is_over = threading.Event()
+
+    def new_worker(self):
+        return self.fleet.worker(DESK, TOOL_SECONDS="0.3")
+
+    def submit(self, number):
+        def start():
+            return self.fleet.start("desk", plan_of(number), **{"Idempotency-Key": str(number)})
+
+        self.accepted.append(eventually(lambda: outage_or_nothing(start), "the service to accept a run"))
+
+    def listed(self, status):
+        return self.fleet.request("GET", f"/v1/runs?status={status}&limit=200")["runs"]
+
+    def keep_deciding(self):
+        while not self.is_over.wait(0.2):
+            outage_or_nothing(self.decide_all)
+
+    def decide_all(self):
+        for run in self.listed("waiting"):
+            for call in self.fleet.get(run["id"])["pending"]:
+                key = call["input"]["key"]
+                if call["needs"] == "settlement":
+                    took_effect = bool(facts(self.fleet, "pay", key))
+                    self.fleet.decide(run["id"], call, "settle", result="I looked.", is_error=not took_effect)
+                elif key.endswith("denied"):
+                    self.fleet.decide(run["id"], call, "deny")
+                else:
+                    self.approved.add(key)
+                    self.fleet.decide(run["id"], call, "approve")
+
+    def held_by(self, worker):
+        comings = sorted(facts(self.fleet, "took") + facts(self.fleet, "left"), key=lambda fact: fact.at)
+        latest = {fact.key: fact for fact in comings}
+        return [run_id for run_id, fact in latest.items() if (fact.kind, fact.pid) == ("took", worker.pid)]
+
+    def strike(self, how, number):
+        """Signal the busiest worker, and wait until others have all its runs."""
+        eventually(lambda: any(map(self.held_by, self.workers)), "a worker to be busy")
+        victim = max(self.workers, key=lambda worker: len(self.held_by(worker)))
+        victim.send_signal(number)
+        struck_at = time.time()
+        if number == signal.SIGKILL:
+            self.workers[self.workers.index(victim)] = self.new_worker()
+        orphans = self.held_by(victim)
+        for run_id in orphans:
+
+            def taken(run_id=run_id):
+                return [fact.at for fact in facts(self.fleet, "took", run_id) if fact.at > struck_at]
+
+            # The signal may have come between a run's last commit and the hook that says so.
+            eventually(lambda run_id=run_id: taken() or self.fleet.get(run_id)["status"] == "done", "a takeover")
+            self.takeovers[how] += [at - struck_at for at in taken()[:1]]
+        return victim
+
+    def kill_a_worker(self):
+        self.strike("killed", signal.SIGKILL)
+
+    def freeze_and_thaw_a_worker(self):
+        self.strike("frozen", signal.SIGSTOP).send_signal(signal.SIGCONT)
+
+    def crash_postgres(self):
+        self.postgres.restart("immediate")
+
+    def kill_the_service(self):
+        self.service.kill()
+        self.service = self.fleet.service(DESK)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_no_accepted_run_is_lost_and_no_effect_is_repeated(deploy, postgres, capsys):
+    with deploy() as fleet, ThreadPoolExecutor(1) as reviewer, ThreadPoolExecutor(2) as clients:
+        chaos = Chaos(fleet, postgres)
+        deciding = reviewer.submit(chaos.keep_deciding)
+        faults = [
+            *(chaos.kill_a_worker, chaos.crash_postgres, chaos.freeze_and_thaw_a_worker),
+            *(chaos.kill_the_service, chaos.kill_a_worker),
+        ]
+        try:
+            for wave, fault in enumerate(faults):
+                numbers = range(wave, RUNS, len(faults))
+                submitting = clients.map(chaos.submit, numbers)
+                list(islice(submitting, len(numbers) // 2))  # The fault comes in the middle of its wave.
+                fault()
+                list(submitting)
+            eventually(lambda: deciding.done() or not (chaos.listed("running") or chaos.listed("waiting")), seconds=400)
+        finally:
+            chaos.is_over.set()
+        deciding.result()
+
+        store = open_store(fleet.store)
+        trees = [list(runs_in(store, run_id)) for run_id in chaos.accepted]
+        effects = Counter(fact.key for fact in facts(fleet, "note") + facts(fleet, "pay"))
+        assert all(worker.poll() is None for worker in chaos.workers)
+
+    assert len(set(chaos.accepted)) == len(list(store.runs())) == RUNS
+    assert Counter(tuple(run.status for run in tree) for tree in trees) == {("done", "done"): RUNS}
+    assert [key for key, times in effects.items() if times > 1] == []
+    calls = [call for tree in trees for run in tree for turn in run.turns for call in turn.calls if not call.child]
+    assert len(calls) == 5 * RUNS
+    for call in calls:
+        key = call.input["key"]
+        was_cut = call.outcome == "unknown" or any(decision.verdict == "settled" for decision in call.decisions)
+        assert was_cut or (call.outcome, effects[key]) == (("denied", 0) if key.endswith("denied") else ("ok", 1)), call
+        assert call.name != "pay" or not effects[key] or key in chaos.approved
+    with capsys.disabled():
+        print(f"\n{RUNS} runs, {len(effects)} effects, outcomes {dict(Counter(call.outcome for call in calls))}")
+        for how, seconds in chaos.takeovers.items():
+            assert seconds
+            print(f"{len(seconds)} runs of {how} workers were taken over in {min(seconds):.1f} to {max(seconds):.1f} s")
