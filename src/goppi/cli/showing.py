@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from goppi.cli import views
-from goppi.cli.origins import Hints, origin_of
+from goppi.cli.origins import Hints
 from goppi.cli.terminal import as_json, dollars, one_line, say, table
 from goppi.core.run import Turn
 from goppi.reports.trace import Incident, Trace
@@ -42,8 +42,8 @@ def show_run(store: Store, trace: Trace, location: str | None, *, full: bool) ->
             say(f"Blow-up in turn {finding.turn}: {one_line(finding.text)}.")
     if not Lineage(store).is_cancelled(trace.state):
         views.pending_calls(run, Hints(location), sys.stdout, most=None if full else views.MOST_PENDING)
-    if run.status not in ("done", "running"):
-        say(views.continuation(store, trace.stored, location))
+    if run.status != "done" and (how := views.continuation(store, trace.stored, location)):
+        say(how)
 
 
 def _heading(trace: Trace) -> None:
@@ -56,8 +56,8 @@ def _heading(trace: Trace) -> None:
         facts.append(f"below {run.parent}")
     say(views.status_line(run))
     say(one_line(", ".join(facts), 1000))
-    if (origin := origin_of(trace.stored)) and origin.is_scripted:
-        say("The model was the demo's script; its tokens and costs are simulated.")
+    if notice := views.script_notice(trace.stored):
+        say(notice)
 
 
 def _turn(turn: Turn, shown: _Shown) -> None:
@@ -97,7 +97,7 @@ def _children(store: Store, trace: Trace, most: int | None) -> None:
     table(
         ["id", "agent", "status", "turns", "cost", "prompt"],
         (
-            ["> " * branch.depth + branch.run.id, *views.run_cells(branch.run, len(branch.run.turns))]
-            for branch in branches(store, listed)
+            ["> " * depth + run.id + (f" (+{more:,} below)" if more else ""), *views.run_cells(run, len(run.turns))]
+            for depth, run, more in branches(store, listed)
         ),
     )

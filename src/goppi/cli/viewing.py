@@ -11,7 +11,7 @@ from goppi.cli.terminal import is_interactive, say, warn
 from goppi.core.errors import SetupError, StoreError, needs_extra
 
 if TYPE_CHECKING:
-    from goppi.store.base import Store
+    from goppi.store.base import Store, Stored
 
 
 def ui(
@@ -35,7 +35,11 @@ def ui(
     from goppi.viewer.access import with_ticket
 
     opened, token, ticket = existing_store(store), secrets.token_urlsafe(24), secrets.token_urlsafe(24)
-    app = create_viewer(opened, who=with_token(token), hint=lambda stored: views.continuation(opened, stored, store))
+
+    def hint(stored: "Stored") -> str:
+        return f"{views.script_notice(stored)} {views.continuation(opened, stored, store)}".strip()
+
+    app = create_viewer(opened, who=with_token(token), hint=hint)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -59,9 +63,10 @@ def ui(
 
 
 def write_html(store: "Store", run_id: str, path: str | None) -> None:
+    from goppi.cli.views import script_notice
     from goppi.viewer.run_view import as_file
 
-    page = as_file(store, run_id)
+    page = as_file(store, run_id, script_notice(store.load(run_id)))
     path = path or re.sub(r"^\.|[^\w.-]", "_", run_id)[:60] + ".html"
     try:  # As private as the store that it comes from.
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

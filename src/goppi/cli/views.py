@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from goppi.cli.origins import Hints
+from goppi.cli.origins import Hints, origin_of
 from goppi.cli.terminal import as_json, counted, dollars, exact, one_line, say, table
 from goppi.core.entries import Broke, Compacted, Renewed, Usage
 from goppi.core.run import Call, Run
@@ -93,13 +93,22 @@ def next_steps(run: Run[Any], hints: Hints, file: TextIO) -> None:
         say(f"Continue with: {hints.resume(run.id, run.reason)}", file)
 
 
+def script_notice(stored: Stored) -> str:
+    is_scripted = (origin := origin_of(stored)) and origin.is_scripted
+    return "The model was the demo's script; its tokens and costs are simulated." if is_scripted else ""
+
+
 def continuation(store: Store, stored: Stored, location: str | None) -> str:
     """How any run goes on: a subagent's through the agent above it, and a map or workflow through its own code."""
     from goppi.reports.trace_tree import Lineage
 
     state = Lineage(store).continued_by(stored.state())
     started = state.started
+    if started.run_id != stored.started.run_id:
+        stored = store.load(started.run_id)
+    if state.status == "done" or stored.held:
+        return ""
     if started.kind != "agent":
         return f"Continue by running the {started.kind} again with the id {started.run_id}."
-    hints = Hints.of(store.load(started.run_id), location)
+    hints = Hints.of(stored, location)
     return f"Continue with: {hints.resume(started.run_id, state.ended.reason if state.ended else None)}"

@@ -88,8 +88,10 @@ class _Tracer:
                 began = self._spawned.pop(entry.call, None)
                 seconds = entry.seconds if began is None else state.seconds - began
                 self._span("tool", state.calls[entry.call].name, turns, seconds)
-            case e.Spawned() if entry.call:
-                self._spawned.setdefault(entry.call, state.seconds)
+            case e.Spawned():
+                self._spawned.setdefault(entry.call or entry.child, state.seconds)
+            case e.Tallied() if entry.child in self._spawned:  # Of a group; a subagent's time is that of its call.
+                self._span("tool", "children", 0, state.seconds - self._spawned.pop(entry.child))
             case e.Stepped():
                 self._span("step", entry.name, 0, entry.seconds)
             case e.Broke():

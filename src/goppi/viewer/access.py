@@ -75,7 +75,7 @@ def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:
     """A site can point its own name at this machine, and the browser would then let it read the answers."""
     host = request.headers.get("host", "").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return hosts is not None and name not in hosts
+    return hosts is not None and name not in map(str.lower, hosts)
 
 
 def is_cross_site(request: Request) -> bool:

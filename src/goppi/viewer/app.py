@@ -44,10 +44,13 @@ def create_viewer(
         who: Gives the `Visitor` of a request, or None to ask for a token. It may be async, and must not block.
         on_decided: Awaited with the id of the root run, once a decision has been stored.
         hosts: The names that it answers to, without ports. None is any.
-        hint: Says how a run that has not finished is continued.
+        hint: Gives a remark for the page of a run, such as the command that continues it.
     """
+    if isinstance(hosts, str):
+        raise SetupError(f"hosts= takes a list of names, such as [{hosts!r}]")
     opened = open_store(store) if isinstance(store, str | os.PathLike | None) else store
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # An address may hold a token or what was searched for, which FastAPI's own spans would carry off.
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry={"exclude": lambda _: True})
     for pages in (run_pages, inbox_pages, report_pages):
         app.include_router(pages.router)
     for kind in (GoppiError, HTTPException, RequestValidationError):
@@ -73,7 +76,7 @@ def create_viewer(
     async def admit(request: Request, call_next: _Next) -> Response:
         if access.is_foreign_host(request, hosts):
             return _refusal(403, "The viewer does not answer to this host name.")
-        is_post, page = request.method == "POST", request.url.path.rpartition("/")[2]
+        is_post, page = request.method == "POST", request.scope["path"].rpartition("/")[2]
         query = request.url.remove_query_params("token").query
         here = "" if is_post else f"{page}?{query}" if query else page
         if access.is_cross_site(request):

@@ -56,7 +56,7 @@ def stacked(series: Sequence[str], columns: Sequence[Column], unit: Callable[[fl
     step = _round_up(highest / 4)
     steps = math.ceil(highest / step)
     scale, slot = HEIGHT / (step * steps), 100 / max(len(columns), fewest_slots)
-    every = math.ceil(len(columns) / _MOST_LABELS)
+    every = _round_up(max(1, len(columns) / _MOST_LABELS))
     bars = []
     for index, column in enumerate(columns):
         pieces, top = [], float(HEIGHT)

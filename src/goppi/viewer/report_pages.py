@@ -36,7 +36,7 @@ def spend(
         report=report,
         chart=charts.spend_chart(report, range(first, today + 1)),
         shares={title: charts.largest(parts, _MOST_SHARES) for title, parts in shares.items()},
-        dearest=[part for part in report.by_run if part.name != cost.OTHER_RUNS and visit.visitor.owner is None],
+        costliest=[part for part in report.by_run if part.name != cost.OTHER_RUNS and visit.visitor.owner is None],
         by_day=[(part.name, part.cost) for part in reversed(report.by_day)],
         days=days,
         agent=agent,

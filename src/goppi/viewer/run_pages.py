@@ -1,5 +1,6 @@
 """The list of runs, one run, one turn, and two runs side by side."""
 
+from contextlib import suppress
 from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Response
@@ -39,19 +40,24 @@ def runs(
         )
     )
     query = {"q": q, "agent": agent, "status": status, "children": children}
-    return visit.page("runs.html", runs=found, query=query, statuses=get_args(Status), before=before, last=last)
+    named = None
+    with suppress(NotFound):
+        named = q.strip() and visit.load(q.strip()).started.run_id
+    statuses = get_args(Status)
+    return visit.page("runs.html", runs=found, named=named, query=query, statuses=statuses, before=before, last=last)
 
 
 @router.get("/run")
 def run(
-    visit: Visiting, id: str, page: int = 1, children: int = 1, status: Status | None = None, dearest: bool = False
+    visit: Visiting, id: str, page: int = 1, children: int = 1, status: Status | None = None, costliest: bool = False
 ) -> Response:
     trace = trace_of(visit.store, stored := visit.load(id))
-    listed = children_of(trace, status, dearest_first=dearest)
+    listed = children_of(trace, status, costliest_first=costliest)
     view = run_view(visit.store, trace, visit.visitor, page=page, children=listed, children_page=children)
     query = {"id": id, "page": page > 1 and page, "children": children > 1 and children}
-    hint = None if trace.run.status in ("done", "running") or trace.run.pending else visit.hint(stored)
-    return visit.page("run.html", view=view, query=query | {"status": status, "dearest": dearest}, hint=hint)
+    return visit.page(
+        "run.html", view=view, query=query | {"status": status, "costliest": costliest}, hint=visit.hint(stored)
+    )
 
 
 @router.get("/turn")

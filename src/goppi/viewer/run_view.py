@@ -34,14 +34,14 @@ def run_view(
 ) -> Json:
     """A page of None is all of them."""
     run, state, lineage = trace.run, trace.state, Lineage(store)
-    found, is_agent = findings(trace), run.kind == "agent"
-    is_small = len(run.children) <= _MOST_ADDED_UP
-    listed = _page(children, children_page)
+    found, listed = findings(trace), _page(children, children_page)
+    below = list(branches(store, listed.rows))
+    is_small = len(run.children) + sum(len(branch.run.children) for branch in below) <= _MOST_ADDED_UP
     return {
         "trace": trace,
         "run": run,
         "above": [each.started for each in lineage.above(state) if visitor.may_see(each.started.owner)],
-        "setup": setup_of(store, state) if is_agent else None,
+        "setup": setup_of(store, state) if run.kind == "agent" else None,
         "questions": [each for each in _questions(trace, lineage) if visitor.may_see(each.state.started.owner)],
         "findings": found,
         "chart": charts.token_chart(run.turns, found),
@@ -51,20 +51,20 @@ def run_view(
         "steps": _page(list(state.steps.values()), page),
         "incidents": trace.incidents_by_turn(),
         "children": listed,
-        "branches": [branch for branch in branches(store, listed.rows) if visitor.may_see(branch.run.owner)],
+        "branches": [branch for branch in below if visitor.may_see(branch.run.owner)],
         "statuses": Counter(trace.statuses().values()),
     }
 
 
-def children_of(trace: Trace, status: str | None, *, dearest_first: bool) -> list[str]:
+def children_of(trace: Trace, status: str | None, *, costliest_first: bool) -> list[str]:
     tallies = trace.state.children.tallies
     children = [child for child, its in trace.statuses().items() if status in (None, its)]
-    if dearest_first:
+    if costliest_first:
         children.sort(key=lambda child: -tally.cost if (tally := tallies[child]) else 0)
     return children
 
 
-def as_file(store: Store, run_id: str) -> str:
+def as_file(store: Store, run_id: str, hint: str | None = None) -> str:
     """The run and those below it, with whole texts, in a page that needs nothing else."""
     ids = [run.id for run in islice(runs_in(store, run_id), MOST_RUNS_IN_A_FILE + 1)]
     kept, visitor, views = ids[:MOST_RUNS_IN_A_FILE], Visitor(may_decide=False), []
@@ -74,6 +74,7 @@ def as_file(store: Store, run_id: str) -> str:
     return render(
         "file.html",
         views=views,
+        hint=hint,
         is_cut=kept != ids,
         visitor=visitor,
         links=FileLinks({each: place for place, each in enumerate(kept)}),

@@ -4,8 +4,13 @@ const all = (selector) => [...main.querySelectorAll(selector)];
 const FIELDS = "input:not([type=checkbox]), textarea, select";
 let served = main.innerHTML;
 
-function localiseTimes() {
+function prepare() {
   for (const time of all("time")) time.textContent = new Date(time.dateTime).toLocaleString("sv-SE");
+  // The second half of a double click must not answer the call that has just come in the first one's place.
+  for (const button of all("form.decision button")) {
+    button.disabled = true;
+    setTimeout(() => (button.disabled = false), 500);
+  }
 }
 
 // By a key's place and not its letter, so that they also work while the keyboard is in Hangul.
@@ -40,7 +45,7 @@ function replace(fresh) {
   main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
   for (const id of open) document.getElementById(id)?.setAttribute("open", "");
   focusable().find((element) => name(element) === focused)?.focus({ preventScroll: true });
-  localiseTimes();
+  prepare();
 }
 
 async function refresh() {
@@ -70,5 +75,5 @@ async function follow() {
   }
 }
 
-localiseTimes();
+prepare();
 follow();
