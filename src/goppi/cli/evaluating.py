@@ -63,6 +63,8 @@ def evaluate(
         raise SetupError(f"--record writes beside the cases; copy {demo.CASES} first.")
     if junit:
         files.check_writable(junit)
+        if junit.resolve() in [given.resolve() for given in (cases, baseline) if given]:
+            raise SetupError(f"--junit would write over {junit}; give another file.")
     origin = Origin(demo=is_demo, live=live)
     with choose_agent(None if is_demo else source, None, origin=origin, base_url=base_url, store=store) as chosen:
         if chosen.demo and not replay:
@@ -99,13 +101,17 @@ def case(
     json: Annotated[bool, typer.Option("--json", help="Print it as a line of JSON Lines.")] = False,
 ) -> None:
     """Write a case from a run, with its tool results and the model's replies recorded."""
+    from goppi.cli.origins import Hints, Origin, origin_of
     from goppi.evals.drafts import Draft
 
     opened = existing_store(store)
-    draft = Draft(opened, opened.resolve(run_id), name, expect, cases.parent if cases else Path())
+    run_id = opened.resolve(run_id)
+    draft = Draft(opened, run_id, name, expect, cases.parent if cases else Path())
     if cases:
         draft.add_to(cases)
-        warn(f"Added the case {draft.name} to {cases}.")
+        origin = origin_of(opened.load(run_id)) or Origin()
+        command = Hints(store).command("eval", "demo" if origin.demo else origin.agent or "FILE.py:NAME", str(cases))
+        warn(f"Added the case {draft.name} to {cases}. Run it with: {command}")
     if json or not cases:
         say(
             draft.text(

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from goppi.core.display import CONTROLS
 from goppi.core.entries import Entry, Started
 from goppi.core.errors import Conflict, SetupError
 from goppi.core.run import Call
@@ -53,9 +54,8 @@ class Draft:
     def text(self, *, json_lines: bool, inline: bool, ascii: bool = False, indent: int = 0) -> str:
         case = self.case | ({"recording": self.recording.to_json()} if inline and self.recording else {})
         if json_lines:
-            return json.dumps(case, ensure_ascii=ascii) + "\n"
-        text = yaml.dump([case], Dumper=_Dumper, allow_unicode=not ascii, sort_keys=False, width=2**30)
-        return re.sub(r"^(?=.)", " " * indent, text.removesuffix("...\n"), flags=re.MULTILINE)
+            return CONTROLS.sub(lambda match: json.dumps(match[0])[1:-1], json.dumps(case, ensure_ascii=ascii)) + "\n"
+        return re.sub(r"^(?=.)", " " * indent, as_yaml([case], ascii=ascii), flags=re.MULTILINE)
 
     def add_to(self, path: Path) -> None:
         before = read_text(path) if path.exists() else ""
@@ -126,6 +126,10 @@ def _approvals(call: Call) -> Iterator[Json]:
             yield pattern | {"answer": "deny"} | ({"reason": decision.reason} if decision.reason else {})
     if call.needs == "approval":
         yield pattern | {"answer": "wait"}
+
+
+def as_yaml(value: list[Json], *, ascii: bool) -> str:
+    return yaml.dump(value, Dumper=_Dumper, allow_unicode=not ascii, sort_keys=False, width=2**30)
 
 
 class _Dumper(_DUMPER):  # type: ignore[valid-type,misc]

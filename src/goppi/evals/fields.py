@@ -47,11 +47,14 @@ class Field:
     def is_null(self) -> bool:
         return isinstance(self.value, Bare) and self.value in ("", "null", "~")
 
+    def check_whole(self) -> None:
+        if self.cut:
+            raise self.error(f"{self.value!r:.60} ends at {self.cut}; put it all in quotes, or a space after that sign")
+
     def text(self) -> str:
         if not isinstance(self.value, str):
             raise self.error(f"{self.name} must be text; put it in quotes if it has a colon or brackets")
-        if self.cut:
-            raise self.error(f"{self.value!r:.60} ends at {self.cut}; put the text in quotes")
+        self.check_whole()
         if not self.value.strip():
             raise self.error(f"{self.name} is empty")
         return str(self.value)
@@ -220,13 +223,15 @@ class _Composer:
         merged: dict[str, Field] = {}
         for event in self._until_end():
             key = self._node(event, "a key", depth)
-            value = self._node(next(self._events), key.text(), depth)
+            name = str(key.value) if isinstance(key.value, str) else key.text()
+            value = self._node(next(self._events), name, depth)
             value.line = key.line
-            if key.value == "<<":
+            value.check_whole()
+            if name == "<<" and isinstance(key.value, Bare):
                 for source in value.items():
                     merged = source.mapping() | merged
             else:
-                _put(own, key.text(), value)
+                _put(own, name, value)
         return merged | own
 
     def _until_end(self) -> Iterable[Any]:

@@ -64,7 +64,7 @@ class Gate:
                 problems = [f"the pass rate fell from {_rate(*before)} to {_rate(*after)}", *failures]
             else:
                 problems = []
-                notes += [f"{_rate(*after)} is not clearly below the baseline's {_rate(*before)}", *failures]
+                notes += [f"it is unsteady: {_rate(*after)}, and {_rate(*before)} in the baseline", *failures]
         if then and not broken:
             problems += self._growth(then, now)
         elif self.baseline is not None and not then:

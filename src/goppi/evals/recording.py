@@ -47,6 +47,15 @@ class Recording(msgspec.Struct):
             content = [text_block(self.stored[stored]), *media] if media else self.stored[stored]
         return Result(content, is_error=outcome != "ok", recorded=True)
 
+    def is_whole(self) -> bool:
+        entries = [entry for journal in self.journals.values() for entry in journal]
+        return (
+            bool(entries)
+            and all(journal and isinstance(journal[0], Started) for journal in self.journals.values())
+            and all(entry.setup in self.setups for entry in entries if isinstance(entry, Started | Rebased))
+            and all(entry.stored in self.stored for entry in entries if isinstance(entry, Answered) and entry.stored)
+        )
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
@@ -66,8 +75,8 @@ def load_recording(case: Case) -> Recording:
         raise case.source.error(f"the case {case.name!r} has no recording to replay; make one with --record")
     try:
         recording = msgspec.json.decode(inline.text() if inline else read_text(path), type=Recording)
-        if not recording.journals or not all(j and isinstance(j[0], Started) for j in recording.journals.values()):
-            raise msgspec.ValidationError("it has no run")
+        if not recording.is_whole():
+            raise msgspec.ValidationError("a part of it is missing")
     except msgspec.DecodeError as error:
         problem = f"the recording is damaged ({error}); make it again with --record"
         raise inline.error(problem) if inline else SetupError(f"{path}: {problem}.") from None
