@@ -1,10 +1,10 @@
 """Which runs a prune deletes. A tree goes whole or not at all, since its parts point at each other."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from goppi.core.errors import Conflict
-from goppi.store.tables import PAGE, Connection, among, span
+from goppi.store.tables import Connection, pages, span
 
 _TREES = """WITH RECURSIVE tree AS (
     SELECT id AS root, id, number, holder, updated_at, parent FROM runs WHERE {}
@@ -45,10 +45,6 @@ def choose(
             staying.add(root)
             kept += [(base, f"run {root} builds on it; prune both") for base in bases.get(root, ())]
     return {row[1]: row[2] for row in rows if root_of[row[1]] not in staying}
-
-
-def pages(numbers: Sequence[int]) -> Iterator[str]:
-    return (among(numbers[start : start + PAGE]) for start in range(0, len(numbers), PAGE))
 
 
 def delete(db: Connection, numbers: Sequence[int]) -> None:

@@ -91,6 +91,8 @@ MIGRATIONS: list[list[str]] = [
         END""",
         # rowid = runs.number. The terms are made by goppi, and only split at spaces here.
         "CREATE VIRTUAL TABLE search USING fts5(terms, tokenize = ascii, detail = none, columnsize = 0)",
+        # A search decodes a whole page to find one run among those that have a common term.
+        "INSERT INTO search (search, rank) VALUES ('pgsz', 250)",
         "CREATE TABLE store (identity TEXT NOT NULL)",
         "INSERT INTO store VALUES (lower(hex(randomblob(16))))",
         # Prunes whose deleted rows may still be in the file's free space.

@@ -8,10 +8,9 @@ from typing import Any
 
 from goppi.core.entries import Answered, Entry, Replied, Started
 from goppi.core.terms import indexed_terms
-from goppi.store.tables import LENGTH, PAGE, Connection, Database, Journals
+from goppi.store.tables import LENGTH, Connection, Database, Journals, pages
 
-_UNINDEXED = f"""SELECT number, unindexed, {LENGTH}, holder IS NULL FROM runs
-    WHERE unindexed IS NOT NULL AND number > ? ORDER BY number LIMIT {PAGE}"""
+_MARKED = f"SELECT number, unindexed, {LENGTH}, holder IS NULL FROM runs WHERE unindexed IS NOT NULL AND number"
 _BATCH_BYTES = 2**21
 # Of content blocks: what is not text to a reader.
 _OPAQUE = frozenset({"type", "id", "tool_use_id", "signature", "data", "encrypted_content", "encrypted_index"})
@@ -33,10 +32,13 @@ class Indexer:
 
     def catch_up(self, save: Callable[[list[Document]], None]) -> None:
         with self._lock:
-            unfinished, above = set(), 0
-            while rows := self._database.query(_UNINDEXED, above):
+            unfinished = set()
+            numbers = sorted(
+                row[0] for row in self._database.query("SELECT number FROM runs WHERE unindexed IS NOT NULL")
+            )
+            for page in pages(numbers):
+                rows = self._database.query(f"{_MARKED} {page} ORDER BY number")
                 unfinished |= {row[:3] for row in rows if not row[3]}
-                above = rows[-1][0]
                 rows = [row for row in rows if row[3] or row[:3] not in self._unfinished]
                 while rows:
                     documents = self._database.read(partial(self._documents, rows))

@@ -1,6 +1,6 @@
 """The tables that SQLite and PostgreSQL have in common, and the SQL that both understand."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -93,6 +93,10 @@ def span(number: int, start: int = 0, end: int = MAX_ENTRIES) -> tuple[int, int]
 def among(numbers: Iterable[int]) -> str:
     """The test for a page of runs' numbers."""
     return f"IN ({', '.join(f'{number:d}' for number in numbers) or 'NULL'})"
+
+
+def pages(numbers: Sequence[int]) -> Iterator[str]:
+    return (among(numbers[start : start + PAGE]) for start in range(0, len(numbers), PAGE))
 
 
 def charge_row(charge: Charge) -> tuple[Any, ...]:

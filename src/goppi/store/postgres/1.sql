@@ -49,7 +49,7 @@ CREATE TABLE goppi.inbox (
 CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL;
 
 CREATE TABLE goppi.search (rowid bigint PRIMARY KEY, terms text[] COLLATE "C" NOT NULL);
-CREATE INDEX search_by_term ON search USING gin (terms);
+CREATE INDEX search_by_term ON search USING gin (terms) WITH (gin_pending_list_limit = 512);  -- Each search reads that list.
 
 CREATE TABLE goppi.charges (
     run bigint, day integer, model text, item text,
@@ -64,7 +64,7 @@ CREATE TABLE goppi.spending (
     PRIMARY KEY (scope, day, agent, model, item)
 ) WITH (fillfactor = 50);
 
-CREATE FUNCTION goppi.roll_up() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
+CREATE FUNCTION goppi.roll_up() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     sign integer := TG_ARGV[0];
     emptied tid[];
@@ -98,8 +98,7 @@ CREATE TRIGGER uncharged AFTER DELETE ON charges REFERENCING OLD TABLE AS change
 
 -- A whole batch in one statement: a client that freezes holds no lock. `batch` describes the appends, and points into
 -- `bytes` by start and length. `again` says that an earlier call may have been committed. Gives a word for each append.
-CREATE FUNCTION goppi.append(batch jsonb, bytes bytea, again boolean) RETURNS SETOF text
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+CREATE FUNCTION goppi.append(batch jsonb, bytes bytea, again boolean) RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
     a record;
     n bigint;

@@ -36,10 +36,12 @@ _DEFAULTS = {
     "keepalives_count": 2,
     "tcp_user_timeout": 20_000,
 }
-# The server ends the transaction of a client that froze, and the session of one whose host has vanished.
 _FROZEN = "5s"
+# The server ends the transaction of a client that froze, and the session of one whose host has vanished.
+# Every query here follows indexes, also while the statistics of a table that grows fast are out of date.
 _SETTINGS = f"""SET search_path = goppi; SET default_transaction_isolation = 'read committed'; SET jit = off;
     SET extra_float_digits = 3; SET idle_in_transaction_session_timeout = '{_FROZEN}';
+    SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2;"""
 _PRESENT = """SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
     AND (classid::bigint << 32 | objid::bigint) = ? LIMIT 1"""

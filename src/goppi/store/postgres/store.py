@@ -16,7 +16,7 @@ from goppi.store.postgres import schema
 from goppi.store.postgres.connection import Server, Session, escape, in_transaction
 from goppi.store.search import Document
 from goppi.store.sql import RELEASE, SqlStore, refusal
-from goppi.store.tables import PAGE, charge_row
+from goppi.store.tables import PAGE, charge_row, pages
 
 _CHARGE = "day", "model", "item", *Usage.__struct_fields__, "cost", "saved"
 _SAVE = """WITH documents AS (
@@ -92,7 +92,7 @@ class PostgresStore(SqlStore):
             locked: set[int] = set()
             # Chosen again once they are locked, since one may have been claimed or built on meanwhile.
             while unlocked := set((doomed := self._doomed(db, run_ids, before)).values()) - locked:
-                for page in pruning.pages(sorted(unlocked)):
+                for page in pages(sorted(unlocked)):
                     db.execute(f"SELECT FROM runs WHERE number {page} ORDER BY number FOR UPDATE")
                 locked |= unlocked
             db.allow_pauses(False)
@@ -106,9 +106,14 @@ class PostgresStore(SqlStore):
         self.server.attempt("write", lambda db: db.execute(RELEASE, (run_id, token)), patient=False)
 
     def _matches(self, terms: list[str], below: int) -> list[int]:
-        query = f"""SELECT rowid FROM search WHERE terms @> string_to_array(?, ' ') AND rowid < ?
-            ORDER BY rowid DESC LIMIT {PAGE}"""
-        return [number for (number,) in self.server.query(query, " ".join(terms), below)]
+        # The index gives no order. So common terms are looked for among the newest runs, and only rare ones in the
+        # index. The planner, left to choose, reads the whole table for a term that it takes for common.
+        newest = f"(SELECT * FROM search WHERE rowid < {below:d} ORDER BY rowid DESC LIMIT {5 * PAGE}) AS newest"
+        for table, order in (newest, "rowid"), ("search", "rowid + 0"):
+            query = f"SELECT rowid FROM {table} WHERE terms @> string_to_array(?, ' ') AND rowid + 0 < {below:d}"
+            if len(rows := self.server.query(f"{query} ORDER BY {order} DESC LIMIT {PAGE}", " ".join(terms))) == PAGE:
+                break
+        return [number for (number,) in rows]
 
     def _save_documents(self, documents: list[Document]) -> None:
         self.server.change(_SAVE, encode(documents))
