@@ -135,6 +135,8 @@ class RunError(GoppiError):
         run = self.run
         if run.status == "running":
             return f"Run {run.id} is still running."
+        if is_eval(run.kind, run.agent):
+            return f"The eval {run.id} is {run.status}."
         if run.kind != "agent":
             return f"The {run.kind} {run.id} is {run.status}. Continue by running it again with the same id."
         if run.status == "waiting":
@@ -142,6 +144,10 @@ class RunError(GoppiError):
             return f"Run {run.id} is waiting: {calls or 'all is decided'}. Continue with agent.resume({run.id!r})."
         higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
         return f"Run {run.id} {run.status}: {run.detail} Continue with agent.resume({run.id!r}{higher})."
+
+
+def is_eval(kind: Kind, agent: str) -> bool:
+    return (kind, agent) == ("workflow", "eval")
 
 
 def check_id(run_id: object) -> None:

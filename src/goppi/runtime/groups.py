@@ -10,7 +10,7 @@ from goppi.core import steps
 from goppi.core.entries import Kind, Resumed, Started, Status
 from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError
 from goppi.core.limits import Limits
-from goppi.core.run import RunError
+from goppi.core.run import RunError, is_eval
 from goppi.core.steps import Finish
 from goppi.core.values import Json, digest
 from goppi.runtime import loop
@@ -69,6 +69,8 @@ async def above(writer: Writer, started: Started, open_now: Node | None) -> Asyn
         state = await in_thread(lambda parent: writer.store.load(parent).state(), started.parent)
         if (started := state.started).kind == "agent":
             raise SetupError(f"Run {run_id} is a subagent's; resume the run above it, {started.run_id}.")
+        if is_eval(started.kind, started.agent):
+            raise SetupError(f"Run {run_id} is a trial of an eval, whose effects were not real; run the eval again.")
         chain.append((started.run_id, state.limits.usd is not None))
     node = held.get(started.parent or "")
     async with AsyncExitStack() as stack:
