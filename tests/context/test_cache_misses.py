@@ -4,7 +4,7 @@ import sys
 import pytest
 from long_runs import SYSTEM, filler, page, reading
 
-from goppi import Agent, Tool
+from goppi import Agent, Limits, RunError, Tool
 from goppi.testing import Reply, ScriptedModel, call
 from goppi.testing.cache import PromptCache
 
@@ -80,6 +80,14 @@ def test_there_is_no_warning_where_nothing_should_have_hit(run, caplog, clock):
         run(f"Now: 22:{minute}\n{SYSTEM}", name="seldom")
         clock.advance(600)
     assert not caplog.messages
+
+
+def test_going_on_from_the_turn_limit_is_no_miss(scripted, caplog):
+    agent, _ = scripted([*reading(3), "ok"], system=SYSTEM, tools=[page], limits=Limits(turns=3))
+    with pytest.raises(RunError) as stop:
+        agent.run("Read")
+    *_, last, summary, resumed = agent.resume(stop.value.run.id, limits=Limits(turns=9)).turns
+    assert not summary.usage.cache_write and resumed.usage.cache_read == last.usage.prompt and not caplog.messages
 
 
 def test_an_entry_that_the_server_lost_is_reported_once(scripted, caplog):

@@ -105,7 +105,7 @@ def test_a_failed_renewal_is_tried_again_if_that_can_help_and_never_fails_the_ru
 
 
 def test_a_renewal_under_way_when_the_tool_ends_is_finished_and_counted(scripted, build, clock):
-    agent, model = scripted(ScriptedModel(builds(1, 4.45), latency=6), system=SYSTEM, tools=[build])
+    agent, model = scripted(ScriptedModel(builds(1, 4.36), latency=9), system=SYSTEM, tools=[build])
     with clock.running():
         run = agent.run("Build")
     assert len(run.renewals) == 1

@@ -7,6 +7,7 @@ from long_runs import SYSTEM, assert_billed, assert_written_once, filler, page, 
 
 from goppi import Agent, SetupError, Tool
 from goppi.testing import call
+from goppi.tools import toolbox
 from goppi.toolsets import MCP
 
 WANTED = {
@@ -47,6 +48,19 @@ def test_tools_past_the_twentieth_are_deferred(scripted, count, deferred):
     assert sum("defer_loading" in tool for tool in request.body["tools"]) == deferred
     assert len(loaded(request) - OWN) == 20 and ("search_tools" in loaded(request)) == bool(deferred)
     assert len(agent.tools) == count
+
+
+def test_from_over_a_hundred_tools_only_the_chosen_few_are_loaded(scripted):
+    agent, model = scripted(["ok", "ok"], tools=catalogue(101))
+    agent.run("Hi")
+    agent.replace(tools=[page, catalogue(150)], pin=["zz_mail"]).run("Hi")
+    assert [loaded(request) - OWN for request in model.requests] == [set(), {"page", "zz_mail"}]
+
+
+def test_more_deferred_tools_than_the_api_takes_are_refused(monkeypatch):
+    monkeypatch.setattr(toolbox, "MOST_DEFERRED", 10)
+    with pytest.raises(SetupError, match="20 tools would be deferred"):
+        Agent(tools=catalogue())
 
 
 def test_pinned_tools_and_those_listed_singly_stay_loaded(scripted):

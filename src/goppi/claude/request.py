@@ -97,9 +97,9 @@ class Template:
         if diagnose and self.setup.markers and not asked.compacts:
             fields.setdefault("diagnostics", {"previous_message_id": state.message_id})
         marker, markers = ONE_HOUR if asked.one_hour else self.setup.marker, self.setup.markers
-        if asked.compacts and not self._summary_reads_cache(state, asked):
-            markers = 0  # Nothing would ever read what it wrote.
-        if history.count == 1 and not asked.compacts and self.shared_context(state):
+        if asked.summary or (asked.compacts and not self._summary_reads_cache(state, asked)):
+            markers = 0  # It reads none of the history, and nothing would ever read what it wrote.
+        if history.count == 1 and markers and not asked.compacts and self.shared_context(state):
             # Runs with the same context and other prompts can then read it.
             (message,) = history.messages()
             message["content"][0]["cache_control"] = marker
@@ -149,7 +149,7 @@ class Template:
         return History([*messages, {"role": "user", "content": [text_block(asked.note)]}])
 
     def _summary_reads_cache(self, state: State, asked: Asked) -> bool:
-        other_prefix = asked.summary or self._shapes_replies or state.failed_summaries["too_long"]
+        other_prefix = self._shapes_replies or state.failed_summaries["too_long"]
         return state.cache.is_alive(asked.at) and not other_prefix
 
     def _task_budget(self, state: State) -> Json | None:

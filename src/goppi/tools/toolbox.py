@@ -12,6 +12,7 @@ from goppi.tools.tool import Tool, as_tool
 
 log = logging.getLogger("goppi")
 MOST_DEFERRED = 10_000
+_SAMPLE_PAYS = 5
 _RISK = {"irreversible": 0, "write": 1, "read": 2}
 
 
@@ -50,7 +51,11 @@ class Toolbox:
         free = [name for name in self.tools if name not in pinned and not chosen[name]]
         free.sort(key=lambda name: name not in self._listed)
         self.deferred = {name for name in chosen if chosen[name] and name not in pinned}
-        self.deferred.update(free[max(0, most_loaded - len(pinned)) :])
+        room = max(0, most_loaded - len(pinned))
+        if len(free) > _SAMPLE_PAYS * most_loaded:  # A few picked by name from so many would hardly ever be needed.
+            listed = sum(name in self._listed for name in free)
+            room = listed if listed <= room else 0
+        self.deferred.update(free[room:])
         if len(self.deferred) > MOST_DEFERRED:
             raise SetupError(f"{len(self.deferred):,} tools would be deferred, and the API takes {MOST_DEFERRED:,}")
 
