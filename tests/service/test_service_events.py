@@ -106,7 +106,7 @@ def test_a_follower_that_falls_behind_drops_its_news_and_reads_the_store(agents)
     entries = store.entries(run.id)
 
     async def follow(news):
-        follower = following.Follower(store, run.id)
+        follower = following.Follower(following.Audience(), store, run.id)
         for each in news:
             follower.hear(each)
         return len(follower._news), await follower.take()

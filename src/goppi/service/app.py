@@ -1,5 +1,6 @@
 """The ASGI app: who gets in, how errors are answered, and where the parts are mounted."""
 
+import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
@@ -27,6 +28,7 @@ from goppi.viewer import Visitor, create_viewer, token_of
 from goppi.viewer.access import is_cross_site
 
 log = logging.getLogger("goppi")
+_HEALTH_SECONDS = 5
 Auth: TypeAlias = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -82,7 +84,10 @@ def create_app(
         await service.start()
         if service.draining:
             raise HTTPException(503, "The service is shutting down.")
-        await in_thread(service.store.cancelled_runs)
+        try:
+            await asyncio.wait_for(in_thread(service.store.cancelled_runs), _HEALTH_SECONDS)
+        except TimeoutError:
+            raise HTTPException(503, "The store does not answer.") from None
         return routes.answer(Health("ok"))
 
     async def visitor(request: Request) -> Visitor | None:

@@ -18,6 +18,7 @@ from goppi.store.base import Store
 log = logging.getLogger("goppi")
 DAY = 86_400
 REFRESH_SECONDS = 2.0
+_SLOWEST_REFRESH_SECONDS = 15
 
 
 class DailyCap(Allowance):
@@ -48,9 +49,13 @@ class DailyCap(Allowance):
                 self._day, self.spent, self.has_stopped_a_run = day, stored + self.spent - before, False
 
     async def keep_fresh(self) -> None:
+        took = 0.0
         while True:
-            await asyncio.sleep(REFRESH_SECONDS)
+            # A look reads the journal of every run in progress, and must stay a small part of the work.
+            await asyncio.sleep(min(max(REFRESH_SECONDS, 20 * took), _SLOWEST_REFRESH_SECONDS, self.seconds_left()))
+            began = time.monotonic()
             try:
                 await self.refresh()
             except StoreError as error:
                 log.warning("The daily cap cannot see what other processes spend: %s", error)
+            took = time.monotonic() - began

@@ -31,8 +31,8 @@ class Broadcast:
         if self._pieces:
             self._pieces, self._offsets = [], {"text": 0, "thinking": 0}
 
-    def so_far(self) -> list[Delta]:
-        return self._pieces.copy()
+    def so_far(self) -> list[News]:
+        return [Committed(self.length - 1), *self._pieces]
 
 
 class Feed:
@@ -47,8 +47,8 @@ class Feed:
         listeners.append(on_news)
         try:
             if broadcast := self._broadcasts.get(run_id):
-                for delta in broadcast.so_far():
-                    on_news(delta)
+                for news in broadcast.so_far():
+                    on_news(news)
             yield
         finally:
             listeners.remove(on_news)

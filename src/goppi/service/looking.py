@@ -29,10 +29,21 @@ async def journal_of(service: Service, caller: Caller, run_id: str) -> tuple[Sta
 
 
 async def shown(service: Service, started: Started) -> Run[Any]:
-    engine = service.runner.engines.get(started.agent)
+    return (await shown_with_length(service, started))[0]
+
+
+async def shown_with_length(service: Service, started: Started) -> tuple[Run[Any], int]:
+    """The run, and how many entries of its journal that is after."""
+    store, engine = service.store, service.runner.engines.get(started.agent)
     output, scheduled = engine and engine.definition.output, service.scheduler.has(started.run_id)
-    run = await in_thread(trees.load_run, service.store, started.run_id, output.parse if output else None)
-    return served.as_shown(run, scheduled=scheduled)
+
+    def load() -> tuple[Run[Any], int]:
+        state = (stored := store.load(started.run_id)).state()
+        below = trees.catch_up(store, state)
+        run = state.snapshot(output.parse if output else None, abandoned=not stored.held, below=below)
+        return served.as_shown(run, scheduled=scheduled), len(stored.entries)
+
+    return await in_thread(load)
 
 
 def as_json(run: Run[Any]) -> Json:

@@ -24,7 +24,7 @@ class Delta(Struct, frozen=True, tag=True, gc=False):
 
 
 class Committed(Struct, frozen=True, tag=True, gc=False):
-    """The journal has these entries from position `seq` on. With none, it says only that the journal has grown."""
+    """The journal has these entries from position `seq` on. With none, it says only that there is one at `seq`."""
 
     seq: int
     entries: list[bytes] = []

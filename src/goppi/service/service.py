@@ -11,7 +11,7 @@ from goppi.core.entries import Started
 from goppi.core.errors import SetupError
 from goppi.runtime.threads import in_thread
 from goppi.service import served
-from goppi.service.following import Follower
+from goppi.service.following import Audience, Follower
 from goppi.service.runner import Runner
 from goppi.service.scheduling import Scheduler
 
@@ -29,7 +29,7 @@ class Service:
         self.draining = self.drained = False
         self._starting: asyncio.Task[None] | None = None
         self._admitting = 0
-        self._followers: set[Follower] = set()
+        self._audience = Audience()
 
     async def start(self) -> None:
         """Once for each event loop. Every request calls it, since a mounted app is never told that it has started."""
@@ -51,7 +51,7 @@ class Service:
             await self.scheduler.drain(seconds)
         finally:
             self.drained = True
-            for follower in self._followers:
+            for follower in self._audience.followers:
                 follower.wake()
             await self.runner.close()
 
@@ -78,12 +78,14 @@ class Service:
 
     @contextmanager
     def following(self, run_id: str, *, only_releases: bool = False) -> Iterator[Follower]:
-        self._followers.add(follower := Follower(self.store, run_id, only_releases=only_releases))
+        follower = Follower(self._audience, self.store, run_id, only_releases=only_releases)
+        self._audience.followers.add(follower)
         try:
             with self.scheduler.listening(run_id, follower.hear):
                 yield follower
         finally:
-            self._followers.remove(follower)
+            self._audience.followers.remove(follower)
+            follower.close()
 
     def can_advance(self, started: Started) -> bool:
         """Its own runs, and those begun elsewhere with the same agent and no deps that only their caller has."""
@@ -100,6 +102,7 @@ class Service:
             await self.scheduler.schedule(run_id, started.agent)
 
     async def _start(self) -> None:
+        self._audience = Audience()
         await self.runner.open()
         try:
             await self.scheduler.start(self.runner)

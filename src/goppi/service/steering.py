@@ -18,7 +18,7 @@ from goppi.runtime.opening import Engine, Occasion, Task
 from goppi.runtime.threads import in_thread
 from goppi.service import served
 from goppi.service.access import Caller
-from goppi.service.looking import journal_of, shown
+from goppi.service.looking import journal_of, shown, shown_with_length
 from goppi.service.schemas import NewRun, RunLimits
 from goppi.service.service import Service
 from goppi.tools.context import ToolError
@@ -65,7 +65,7 @@ async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
     if started.parent:
         await service.wake(run_id)
     elif not before.held:  # So we have ended it, and no holder will say so.
-        run, length = await shown(service, started), len(await in_thread(service.store.entries, run_id))
+        run, length = await shown_with_length(service, started)
         if run.reason == "cancelled" and length > len(before.entries):
             service.runner.report(run, length)
     return started

@@ -1,6 +1,5 @@
 """Requests that last: a run's event stream, and waiting for its end."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -11,13 +10,12 @@ from goppi.core.errors import NotFound, StoreError
 from goppi.core.run import Run
 from goppi.service import served
 from goppi.service.following import Follower, Step
-from goppi.service.looking import as_json, shown
+from goppi.service.looking import as_json, shown, shown_with_length
 from goppi.service.narration import Narrator
 from goppi.service.service import Service
 
 POLL_SECONDS = 0.5  # For a run in another process.
 KEEP_ALIVE_SECONDS = 15.0
-_GATHER_SECONDS = 0.05  # Text that comes faster than this shares a write.
 _STEPS_A_WRITE = 100
 
 
@@ -40,24 +38,23 @@ class Stream:
         with service.following(run_id) as follower, suppress(NotFound, StoreError):
             follower.position, written_at, is_due_a_look = len(entries), time.monotonic(), not served.is_served(run_id)
             del entries
-            steps += await follower.read()  # What was added before we began to listen.
+            if not service.scheduler.has(run_id):  # Else its news says what was added before we began to listen.
+                steps += await follower.read()
             while True:
                 for start in range(0, len(steps), _STEPS_A_WRITE):
                     if frames := narrator.tell(steps[start : start + _STEPS_A_WRITE]):
                         yield frames
                         written_at = time.monotonic()
                 if is_due_a_look or (steps and narrator.ended):
-                    run = await shown(service, self._started)
-                    if steps := list[Step](await follower.read()):  # The run is ahead of its story.
-                        is_due_a_look = True
+                    run, length = await shown_with_length(service, self._started)
+                    if length > follower.position:  # The run is ahead of its story.
+                        steps, is_due_a_look = list(await follower.read()), True
                         continue
                     if _has_ended(run) or (run.status == "waiting" and not narrator.has_told_the_end):
                         yield narrator.end(as_json(run))
                         return
                 if service.drained:
                     return
-                if steps:
-                    await asyncio.sleep(_GATHER_SECONDS)
                 steps = await _next(service, follower, run_id, KEEP_ALIVE_SECONDS)
                 if is_due_a_look := time.monotonic() - written_at >= KEEP_ALIVE_SECONDS:
                     yield b": keep-alive\n\n"

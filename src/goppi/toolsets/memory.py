@@ -62,6 +62,7 @@ class Memory:
         yield Tool(
             self._command,
             name="memory",
+            effect="write",
             input_schema=_SCHEMA,
             reads=lambda input: input.get("command") == "view",
             extra={"type": "memory_20250818"},
