@@ -217,6 +217,7 @@ class Intended(_Entry, frozen=True):
     effect: Effect
     input: Json
     idempotency_key: str
+    stubbed: bool = False
 
 
 class Answered(_Entry, frozen=True):

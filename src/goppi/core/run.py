@@ -36,6 +36,7 @@ class Call(Struct):
     stored: str | None = None  # Set if `result` is an excerpt; `agent.result(call)` gives the whole.
     child: str | None = None  # The id of the subagent's run that answers it.
     run_id: str | None = None  # In `pending`, the run below that made the call, if one did.
+    stubbed: bool = False  # An eval gave its result, and it had no effect.
 
     @property
     def is_error(self) -> bool:

@@ -289,7 +289,7 @@ class State:
     def _intended(self, entry: e.Intended) -> None:
         call = self.calls[entry.call]
         call.effect, call.input, call.idempotency_key = entry.effect, entry.input, entry.idempotency_key
-        call.started_at, call.needs = entry.at, None
+        call.started_at, call.needs, call.stubbed = entry.at, None, entry.stubbed
         self.repeats.effects.add(call_key(call.name, call.input))
 
     def _answered(self, entry: e.Answered) -> None:

@@ -53,7 +53,7 @@ def audit_rows(run: Run[Any]) -> Iterator[AuditRow]:
             decision = next((d for d in reversed(call.decisions) if d.verdict != "settled"), None)
             settlement = next((d for d in call.decisions if d.verdict == "settled"), None)
             if call.outcome:
-                outcome: str = call.outcome
+                outcome: str = "stubbed" if call.stubbed else call.outcome
             elif settlement:
                 outcome = "error" if settlement.is_error else "ok"
             elif waits_below and run.status == "waiting":

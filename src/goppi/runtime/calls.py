@@ -147,7 +147,7 @@ class Calls:
     async def _perform(self, call: Call, ready: Ready, key: str) -> bool:
         scope, tool = self.scope, ready.tool
         had_begun = bool(call.started_at)
-        scope.journal.record(Intended(time.time(), call.id, tool.effect, ready.input, key))
+        scope.journal.record(Intended(time.time(), call.id, tool.effect, ready.input, key, tool.stubbed))
         begun, self.performing = False, True
         try:
             await scope.journal.commit(durable=True)

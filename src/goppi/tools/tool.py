@@ -50,6 +50,7 @@ class Tool(Generic[P, R]):
     """
 
     hooked = True  # Whether `before_tool` and `after_tool` see its calls.
+    stubbed = False  # Whether an eval answers its calls in its place.
 
     def __init__(
         self,
