@@ -90,6 +90,8 @@ approvals:
     assert "너무 큼" in results(model.requests[2])[0]
     statuses = {run.agent: run.status for run in open_store().runs(children=True)}
     assert statuses == {"eval": "done", "agent": "stopped", "clerk": "stopped"}
+    with pytest.raises(SetupError, match="eval"):  # Its tools would be real.
+        agent.resume(next(open_store().runs(agent="agent", children=True)).id)
 
 
 def test_subagents_at_any_depth_perform_nothing_and_are_measured(scripted, desk, try_case):

@@ -59,6 +59,12 @@ def test_a_run_with_approvals_errors_and_retries_replays_without_a_key_a_tool_or
     assert "Approver Lee" not in next(Path("cases.recordings").iterdir()).read_text(encoding="utf-8")
 
 
+def test_so_does_a_typed_run_over_http_whose_thinking_the_api_refused(scripted, desk):
+    refusal = Fault.status(400, "The block is bound to a different conversation")
+    agent, _ = scripted([call("add_note", text="x"), refusal, "oops", "[1]"], tools=[desk], output=list[int], http=True)
+    assert_replays(agent, agent.run("Count"))
+
+
 @pytest.fixture
 def recorded(scripted, desk):
     script = [call("get_ticket", ticket_id="T"), call("add_note", text="x"), "OK"]

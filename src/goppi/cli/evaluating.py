@@ -84,7 +84,8 @@ def evaluate(
     if update:
         warn(f"Wrote the baseline {baseline}." if report.passed else "The baseline was not written: a case failed.")
     if not replay:
-        warn(f"{report.id} spent {dollars(report.spent)}. See a run with: {chosen.hints.command('show', 'ID')}")
+        spent = dollars(report.spent) + (" (simulated)" if is_demo and not live else "")
+        warn(f"It cost {spent}. See its runs with: {chosen.hints.command('show', report.id)}")
     raise typer.Exit(0 if report.passed else 1)
 
 

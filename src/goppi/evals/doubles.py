@@ -86,7 +86,7 @@ class Cast:
             double._hooks = hooks = copy.copy(agent._hooks)
             hooks.before_tool = [*hooks.before_tool, switch.expect]
             hooks.after_tool = [switch.unless_recorded(hook) for hook in hooks.after_tool]
-            double._writer, double._transport, double._source = writer, transport or agent._transport, None
+            double._writer, double._transport = writer, transport or agent._transport
         return doubles[self.agent]
 
 
@@ -109,7 +109,7 @@ class _Switch:
     """A tool is given only its converted arguments. So, as the last hook, this notes each call under its key."""
 
     def __init__(self, stubs: Stubs) -> None:
-        self._stubs = stubs
+        self.stubs = stubs
         self._calls: dict[str, Call] = {}
         self._recorded: set[str] = set()
 
@@ -117,8 +117,7 @@ class _Switch:
         self._calls[context.idempotency_key] = call
 
     async def answer(self, tool: Tool[..., Any], arguments: dict[str, Any], context: Context) -> Any:
-        # A repeat of a call with an unknown outcome has that call's key, under which the same call is noted.
-        result = self._stubs.result(context.run_id, self._calls[context.idempotency_key])
+        result = self.stubs.result(context.run_id, self._calls[context.idempotency_key])
         if result is None:
             arguments = tool.with_context(arguments, lambda: context)
             return await (tool.fn(**arguments) if tool.is_async else call_user(tool.fn, **arguments))
@@ -139,6 +138,7 @@ class _Switched(Tool[..., Any]):
     def __init__(self, real: Tool[..., Any], switch: _Switch) -> None:
         vars(self).update(vars(real))
         self.is_async, self._real, self._switch = True, real, switch
+        self.stubbed = real.name not in switch.stubs.perform
 
     def for_input(self, input: Json) -> Tool[..., Any]:
         chosen = self._real.for_input(input)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from goppi.agent import Agent
-from goppi.claude.transport import Transport
 from goppi.core.limits import Limits
 from goppi.core.run import Call, Run
 from goppi.core.values import describe, encode
@@ -32,10 +31,18 @@ class Verdict:
     passed: bool
 
 
-def grader_for(rubric: str, model: str, transport: Transport | None) -> Agent[Verdict]:
-    system, limits = _SYSTEM + rubric, Limits(turns=3, usd=None)
+def grader_for(rubric: str, model: str, graded: Agent[Any]) -> Agent[Verdict]:
+    """It reaches the API as the graded agent does."""
     return Agent(
-        name="grader", model=model, system=system, output=Verdict, limits=limits, max_tokens=8_000, client=transport
+        name="grader",
+        model=model,
+        system=_SYSTEM + rubric,
+        output=Verdict,
+        limits=Limits(turns=3, usd=None),
+        max_tokens=8_000,
+        client=graded._transport,
+        retries=graded._options["retries"],
+        rates=graded._options["rates"] if model == graded.model else None,
     )
 
 

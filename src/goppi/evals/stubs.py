@@ -28,7 +28,7 @@ class Stubs:
     def __init__(self, case: Case, perform: Collection[str], player: Player | None) -> None:
         self.failures: list[str] = []
         self.notes: list[str] = []
-        self._case, self._perform, self._player = case, perform, player
+        self._case, self.perform, self._player = case, perform, player
         self._stated: list[_Stated] = []
         self._recorded: defaultdict[str, deque[Result]] = defaultdict(deque)
         self._alike: defaultdict[str, deque[Result]] = defaultdict(deque)
@@ -43,7 +43,7 @@ class Stubs:
 
     def result(self, run_id: str, call: Call) -> Result | None:
         """None if the tool itself is to run."""
-        if call.name in self._perform:
+        if call.name in self.perform:
             return None
         exact = self._recorded.get(call_key(call.name, call.input))
         if not exact and (stated := self._choose([stub for stub in self._stated if stub.call.matches(call)])):

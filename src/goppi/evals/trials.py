@@ -1,6 +1,6 @@
 """One go at one case: run it, answer its approvals, and judge it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from goppi.agent import Agent
@@ -51,9 +51,8 @@ class Attempt:
         await self._call_off(tree)
         trial.run_id, trial.answer = None if player else run.id, run.partial_text[:_ANSWER_LENGTH]
         trial.measures, trial.notes = measure(runs, tree, self._rates_of), list(dict.fromkeys(stubs.notes))
-        if mishap := (player.finish() if player else None) or next(
-            filter(None, map(self._mishap, tree.values())), None
-        ):
+        mishaps = [player.finish() if player else None, *map(self._mishap, tree.values())]
+        if mishap := next(filter(None, mishaps), None):
             trial.failures, trial.broken = [mishap], True
         elif len(runs) < len(self.case.messages):
             trial.failures = [f"the run for earlier prompt {len(runs)} is {run.status}, not done"]
@@ -131,11 +130,10 @@ class Attempt:
         if self.recording:
             trial.notes.append("the rubric is not graded in a replay")
             return
-        grader = grader_for(rubric, self.grader, self.cast.agent._transport)
+        grader = grader_for(rubric, self.grader, self.cast.agent)
         grader._writer = self.group.writer
         engine, _ = await grader._engine()
         task = Task([text_block(record_of(self.case, run, calls))], f"{self.run_id}.grade")
-        engine = replace(engine, retries=self.cast.agent._options["retries"] or engine.retries)
         graded = await engine.start(task, Occasion(parent=self.group.node))
         if graded.status != "done":
             trial.failures, trial.broken = [f"the rubric was not graded: {(graded.detail or '').rstrip('.')}"], True
