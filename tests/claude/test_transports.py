@@ -19,7 +19,7 @@ from wire import KEY, WAYS, gateway, play, run_at, serve
 from yarl import URL
 
 from goppi import Agent, Limits, Retries, RunError, SetupError, tool
-from goppi.claude.http import _proxy_for
+from goppi.claude.http import proxy_for
 from goppi.testing import Fault, ScriptedModel, call
 
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -223,8 +223,8 @@ def test_no_proxy_is_honoured(way, monkeypatch):
 
 def test_a_server_on_this_machine_is_not_sought_through_a_proxy_on_another(monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", "proxy.invalid:3128")  # Only the choice is made here: nothing connects.
-    assert [_proxy_for(URL(f"http://{host}:8080")) for host in ("localhost", "127.0.0.1", "[::1]")] == [None] * 3
-    assert _proxy_for(URL("http://api.invalid")) == URL("http://proxy.invalid:3128")
+    assert [proxy_for(URL(f"http://{host}:8080")) for host in ("localhost", "127.0.0.1", "[::1]")] == [None] * 3
+    assert proxy_for(URL("http://api.invalid")) == URL("http://proxy.invalid:3128")
 
 
 @contextmanager

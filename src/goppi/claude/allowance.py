@@ -7,7 +7,8 @@ from typing import Self
 _TRUSTED = 0.98  # Of a stated rate: requests do not arrive as evenly as they leave.
 _HEADROOM_SECONDS = 0.25
 _TOKENS_ROUNDED_BY = 500
-_SHORT_SECONDS = 0.5  # A server's second, less room for uneven arrivals.
+# Refusals that recur mean that others share the limit: give up a tenth of it for each, and win that back slowly.
+_KEPT_SHARE, _LEAST_SHARE, _REGAINED_SHARE = 0.9, 0.05, 0.001
 
 
 @dataclass(slots=True)
@@ -51,18 +52,19 @@ class Allowance:
         self.taken = 0.0  # So far, also from before the limit was known.
         self.stated: Bucket | None = None
         self._short: Bucket | None = None  # For a server that enforces by the second, which no header shows.
+        self._share = 1.0
         self._rounding = 0 if name == "requests" else _TOKENS_ROUNDED_BY
 
     def wait(self, amount: float, now: float) -> float:
         if not self.stated:
             return 0
-        headroom = self.stated.rate * _HEADROOM_SECONDS + self._rounding
-        return max(self.stated.wait(amount + headroom, now), self._short.wait(amount, now) if self._short else 0)
+        amount += self.stated.rate * _HEADROOM_SECONDS
+        return max(self.stated.wait(amount + self._rounding, now), self._short.wait(amount, now) if self._short else 0)
 
     def take(self, amount: float, now: float) -> None:
         self.taken += amount
         for bucket in filter(None, (self.stated, self._short)):
-            bucket.add(-amount, now)
+            bucket.add(-amount / self._share, now)
 
     def learn(self, reading: Reading, cost: float, sent_at: float, taken_since: float, now: float) -> None:
         """From the response to a request that cost `cost`. Others may share the limit, so the lower level stands."""
@@ -76,9 +78,18 @@ class Allowance:
         else:
             self.stated = Bucket(rate, capacity, min(capacity, level), now)
 
+    def lacked(self, amount: float, reading: Reading | None) -> bool:
+        return reading is not None and reading.remaining < amount + self._rounding
+
     def forbid_bursts(self, now: float) -> None:
         if self.stated:
-            self._short = Bucket(self.stated.rate, self.stated.rate * _SHORT_SECONDS, 0, now)
+            self._short = Bucket(self.stated.rate, self.stated.rate, 0, now)
 
-    def allow_bursts(self) -> None:
-        self._short = None
+    def slow_down(self) -> None:
+        self._share = max(_LEAST_SHARE, self._share * _KEPT_SHARE)
+
+    def speed_up(self) -> None:
+        self._share = min(1, self._share + _REGAINED_SHARE)
+
+    def forget_refusals(self) -> None:
+        self._short, self._share = None, 1

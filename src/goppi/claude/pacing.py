@@ -18,12 +18,25 @@ from goppi.claude.allowance import Allowance, Bucket, Reading
 from goppi.claude.prices import read_usage
 from goppi.claude.stream import Reader
 
-# A refusal comes back sooner than a reply. So past its first few requests a burst is staggered, at a rate that starts
-# from the lowest tier's and grows, and the first 429 stops it with most of it unsent.
-_FIRST_FEW, _FIRST_RATE = 8, 4_000 / 60
-_WARY_SECONDS = 60  # After a wait, requests stay staggered; after a 429, they keep to each second's share.
-_FIRST_OUTPUT_GUESS, _NEWEST_REPLY_WEIGHT = 300, 0.1
+# A refusal comes back sooner than a reply. So past its first few requests a burst is staggered, at a rate that grows
+# with each one, and the first 429 stops it with most of it unsent.
+_FIRST_FEW = 8
+_COLD_RATE, _LOWEST_TIER = 10, 4_000 / 60  # Requests a second.
+_WARY_SECONDS = 60  # For so long after a wait, what it taught is kept.
+_FADING = 0.95
 _MOST_PACERS = 1_000
+
+
+class _Recent:
+    """The ratio of two sums in which older terms fade. It begins with a guess."""
+
+    def __init__(self, above: float, below: float) -> None:
+        self._above, self._below = above, below
+        self.ratio = above / below
+
+    def add(self, above: float, below: float) -> None:
+        self._above, self._below = self._above * _FADING + above, self._below * _FADING + below
+        self.ratio = self._above / max(1, self._below)
 
 
 class Ticket:
@@ -48,9 +61,11 @@ class Pacer:
         self.is_needed = True  # Until the server has accepted a request and named no limit.
         self._lock = threading.Lock()
         self._allowances = [Allowance(name) for name in ("requests", "input-tokens", "output-tokens")]
-        self._stagger = Bucket(_FIRST_RATE, _FIRST_FEW, _FIRST_FEW, 0)
-        self._held_until = self._wary_until = 0.0
-        self._usual_output: float | None = None
+        self._first_rate: float = _COLD_RATE
+        self._stagger = Bucket(_COLD_RATE, _FIRST_FEW, _FIRST_FEW, 0)
+        self._held_until = self._wary_until = self._refused_at = 0.0
+        # Tokens counted for each one estimated, and tokens generated for each reply.
+        self._inputs, self._outputs = _Recent(10_000, 10_000), _Recent(300, 1)
         self._queue: list[tuple[float, int, Ticket, concurrent.futures.Future[None]]] = []
         self._order = itertools.count()
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle | None] = {}
@@ -83,7 +98,7 @@ class Pacer:
             self.is_needed = True
             jitter = random.uniform(0, min(seconds / 4, 1))  # Other processes were told the same.
             self._held_until = max(self._held_until, time.monotonic() + seconds + jitter)
-            self._stagger = Bucket(_FIRST_RATE, _FIRST_FEW, 1, self._held_until)
+            self._stagger = Bucket(self._first_rate, _FIRST_FEW, 1, self._held_until)
             self._wary_until = self._held_until + _WARY_SECONDS
 
     def settle(self, ticket: Ticket, *, ended: bool) -> None:
@@ -100,27 +115,49 @@ class Pacer:
                     self._timers.pop(loop, None)
 
     def _settle(self, ticket: Ticket, ended: bool, now: float) -> None:
-        reader, costs = ticket.reader, [0.0, 0.0, 0.0]
-        if reader.message:
-            reported = reader.message["usage"]
-            parts = [read_usage(part) for part in reported.get("iterations") or [reported]]
-            output = sum(part.output for part in parts) if ended else ticket.charged[-1]
-            costs = [1, sum(part.prompt - part.cache_read for part in parts), output]
-            if reader.is_whole and ended and output:
-                usual = self._usual_output or output
-                self._usual_output = usual + (output - usual) * _NEWEST_REPLY_WEIGHT
-        for allowance, cost, charged, before in zip(
-            self._allowances, costs, ticket.charged, ticket.taken_before, strict=True
+        reader, costs = ticket.reader, self._counted(ticket, ended)
+        readings = [None if ticket.answered else Reading.of(each.name, reader.headers) for each in self._allowances]
+        for allowance, reading, cost, charged, before in zip(
+            self._allowances, readings, costs, ticket.charged, ticket.taken_before, strict=True
         ):
             since = allowance.taken - before - charged
             allowance.take(cost - charged, now)
-            if not ticket.answered and (reading := Reading.of(allowance.name, reader.headers)):
+            if reading:
                 allowance.learn(reading, cost, ticket.granted_at, since, now)
-            if reader.status == 429:
-                allowance.forbid_bursts(now)
-        if reader.message and not ticket.answered and now > self._wary_until:
-            self.is_needed = any(allowance.stated for allowance in self._allowances)
+        if reader.status == 429:
+            self._refused(ticket, readings, now)
+        elif reader.message and not ticket.answered:
+            self._accepted(now)
         ticket.charged, ticket.answered = costs, True
+
+    def _counted(self, ticket: Ticket, ended: bool) -> list[float]:
+        """What the server has counted, which also improves the next estimates."""
+        if not (message := ticket.reader.message):
+            return [0, 0, 0]
+        parts = [read_usage(part) for part in message["usage"].get("iterations") or [message["usage"]]]
+        uncached, output = sum(part.prompt - part.cache_read for part in parts), sum(part.output for part in parts)
+        if ended and output and ticket.reader.is_whole:
+            self._outputs.add(output, 1)
+            self._inputs.add(uncached, ticket.input_tokens)
+        return [1, uncached, output if ended else ticket.charged[-1]]
+
+    def _accepted(self, now: float) -> None:
+        requests = self._allowances[0].stated
+        self._first_rate = max(_COLD_RATE, requests.rate) if requests else _LOWEST_TIER
+        self._stagger.rate = max(self._stagger.rate, self._first_rate)
+        self.is_needed = now < self._wary_until or any(allowance.stated for allowance in self._allowances)
+        for allowance in self._allowances:
+            allowance.speed_up()
+
+    def _refused(self, ticket: Ticket, readings: list[Reading | None], now: float) -> None:
+        explained = any(map(Allowance.lacked, self._allowances, ticket.charged, readings))
+        again = 0 < self._refused_at < ticket.granted_at
+        self._refused_at = now
+        for allowance in self._allowances:
+            if again:
+                allowance.slow_down()
+            if not explained:
+                allowance.forbid_bursts(now)
 
     def _look(self) -> None:
         """Let go all that may go, whichever loop they are on, and set this loop's timer for the next."""
@@ -143,14 +180,14 @@ class Pacer:
 
     def _rest(self, now: float) -> None:
         """With nobody waiting, the next burst starts afresh."""
-        requests = self._allowances[0].stated
-        self._stagger.rate = max(_FIRST_RATE, requests.rate if requests else 0)
+        self._stagger.rate = self._first_rate
         if now > self._wary_until:
+            self._refused_at = 0
             for allowance in self._allowances:
-                allowance.allow_bursts()
+                allowance.forget_refusals()
 
     def _costs(self, ticket: Ticket) -> list[float]:
-        return [1, ticket.input_tokens, self._usual_output or _FIRST_OUTPUT_GUESS]
+        return [1, ticket.input_tokens * self._inputs.ratio, self._outputs.ratio]
 
     def _wait(self, ticket: Ticket, now: float) -> float:
         if not self.is_needed:
