@@ -3,9 +3,10 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,12 +36,22 @@ class Failed(Exception):
     """The adapter crashed, or did not do all the work."""
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    common.add_argument("-r", "--repeats", type=int, default=3, help="processes per cell; the median is shown")
+    common.add_argument("-r", "--repeats", type=int, default=repeats, help="processes per cell; the median is shown")
     common.add_argument("--timeout", type=float, default=300, help="seconds per process")
     common.add_argument("--json", type=Path, help="write every repeat's figures here")
     return common
+
+
+def parse(adapter: str) -> tuple[str, list[str], str]:
+    """The module, options and venv that an adapter's name stands for."""
+    rest, _, venv = adapter.partition("@")
+    name, *options = rest.split("+")
+    file = Path(__file__).with_name("adapters") / f"{name}.py"
+    if not file.exists():
+        sys.exit(f"There is no adapter {name!r} in {file.parent}.")
+    return name, options, venv or re.findall(r'^VENV = "(.+)"', file.read_text(), re.MULTILINE)[0]
 
 
 @dataclass
@@ -64,10 +75,10 @@ def serve() -> Iterator[Server]:
     server.report = json.loads(report)
 
 
-def work(python: Path, module: str, job: Json, timeout: float) -> Json:
+def work(python: Path, module: str, job: Json, timeout: float, environment: Mapping[str, str] = ENVIRONMENT) -> Json:
     """Run a module in a fresh process, in `job["workdir"]`. It is given the job, and prints its result, as JSON."""
     command, workdir = [python, "-m", module, json.dumps(job)], job["workdir"]
-    env = {**ENVIRONMENT, "HOME": workdir, "TMPDIR": workdir}
+    env = {**environment, "HOME": workdir, "TMPDIR": workdir}
     try:
         worker = subprocess.run(command, env=env, cwd=workdir, capture_output=True, text=True, timeout=timeout)
     except subprocess.TimeoutExpired:

@@ -9,10 +9,16 @@ An adapter is one file in `adapters/` that defines:
 
 `Run` takes a prompt, drives one fresh conversation to its end and returns the last reply's
 text. It is called concurrently. When streaming, it passes each text delta to `cfg.on_text`.
+
+These options mean the same to every adapter whose library has the feature: `cache` (prompt caching), `1h`
+(its longer lifetime), `search` (deferred tools), `offload` (large results), `defaults` (the library's own
+retries, and goppi's own limits) and `patient` (many retries).
 """
 
 from __future__ import annotations
 
+import resource
+import sys
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -36,6 +42,12 @@ class Config(NamedTuple):
     on_text: Callable[[str], None]
     options: frozenset[str]  # The `+option` suffixes of the adapter's name.
     workdir: str  # An empty folder for databases.
+    model: str = MODEL
+    system: str = SYSTEM
+
+    @property
+    def ttl(self) -> str:
+        return "1h" if "1h" in self.options else "5m"
 
 
 class Unsupported(Exception):
@@ -53,6 +65,10 @@ class Plan(NamedTuple):
 
     def prompt(self) -> str:
         return f"RUN:{':'.join(map(str, self))}: Please look into my account."
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def tool_result(key: str) -> str:

@@ -19,7 +19,7 @@ class Figure(NamedTuple):
 
 def figure(tries: list[Json], column: str) -> Figure | None:
     """The median, unless a round gave no figure: a failure must not hide behind the other rounds."""
-    if not all(column in result for result in tries):
+    if not tries or not all(column in result for result in tries):
         return None
     rounds = [result[column] for result in tries]
     return Figure(median_high(rounds), rounds)
@@ -34,7 +34,7 @@ def ratio(above: list[Json], below: list[Json], column: str) -> Figure | None:
 
 def verdict(name: str, found: Figure | None, *, at_least: float | None = None, under: float | None = None) -> list[str]:
     """A row of the table of targets. Give one bound."""
-    target = f"at least {at_least:g}" if under is None else f"under {under:g}"
+    target = f"at least {at_least:g}" if under is None else f"under {under:.3g}"
     if not found:
         return [name, "FAILED", "", target, "missed"]
     met = found.value >= at_least if under is None else found.value < under
@@ -49,9 +49,11 @@ def table(head: list[str], rows: list[list[str]]) -> str:
 
 
 def show(results: Results, columns: list[tuple[str, str]], verdicts: list[list[str]], save: Path | None) -> int:
-    """Print the figures, then the targets. The exit code is 1 if a measurement failed; a missed target is no error."""
-    subjects = next(iter(results.values()))
-    rows = [[name, *(_cell(results[workload][name], column) for workload, column in columns)] for name in subjects]
+    """Print the figures, then the targets. The exit code is 1 if a measurement failed or a target was missed."""
+    subjects = dict.fromkeys(name for row in results.values() for name in row)
+    rows = [
+        [name, *(_cell(results[workload].get(name, []), column) for workload, column in columns)] for name in subjects
+    ]
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"\nThe model is simulated. Medians, on {machine}.\n")
     print(table(["", *map(" ".join, columns)], rows))
@@ -59,7 +61,8 @@ def show(results: Results, columns: list[tuple[str, str]], verdicts: list[list[s
         print("\n" + table(["measure", "value", "by round", "target", ""], verdicts))
     if save:
         save.write_text(json.dumps(results, indent=1) + "\n")
-    return int(any("error" in result for row in results.values() for tries in row.values() for result in tries))
+    failed = any("error" in result for row in results.values() for tries in row.values() for result in tries)
+    return int(failed or any(row[-1] == "missed" for row in verdicts))
 
 
 def _cell(tries: list[Json], column: str) -> str:
@@ -71,4 +74,6 @@ def _cell(tries: list[Json], column: str) -> str:
 def _number(value: float) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    if isinstance(value, int) or value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}" if value >= 2 else f"{value:.3f}"

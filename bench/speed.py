@@ -4,7 +4,6 @@ An adapter is `name[+option...][@venv]`: a file in `adapters/`, the options it i
 to use instead of its own. `interface.py` says how to write one.
 """
 
-import re
 import sys
 import tempfile
 import time
@@ -73,19 +72,9 @@ TARGETS = [
 MOST_MEGABYTES = 90  # In workload `c`.
 
 
-def parse(adapter: str) -> tuple[str, list[str], str]:
-    """The module, options and venv that an adapter's name stands for."""
-    rest, _, venv = adapter.partition("@")
-    name, *options = rest.split("+")
-    file = Path(__file__).with_name("adapters") / f"{name}.py"
-    if not file.exists():
-        sys.exit(f"There is no adapter {name!r} in {file.parent}.")
-    return name, options, venv or re.findall(r'^VENV = "(.+)"', file.read_text(), re.MULTILINE)[0]
-
-
 def measure(python: Path, adapter: str, load: Workload, timeout: float) -> Json:
     """One fresh server and one fresh worker process."""
-    name, options, _ = parse(adapter)
+    name, options, _ = harness.parse(adapter)
     warm_up = [] if load.cold else [Plan(0, 12)]
     timed = [
         [Plan(1 + b * load.runs + r, load.turns, load.calls, load.latency_ms, load.stream_ms) for r in range(load.runs)]
@@ -144,7 +133,7 @@ def main() -> int:
     parser.add_argument("-w", "--workloads", nargs="+", default=streaming, choices=WORKLOADS)
     args = parser.parse_args()
 
-    pythons = {adapter: venvs.ready(parse(adapter)[2]) for adapter in args.adapters}
+    pythons = {adapter: venvs.ready(harness.parse(adapter)[2]) for adapter in args.adapters}
     results = {}
     for name in args.workloads:
         subjects = {a: partial(measure, python, a, WORKLOADS[name], args.timeout) for a, python in pythons.items()}

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import importlib
 import json
-import resource
 import sys
 import time
 from typing import Any
 
-from bench.interface import TEXT, TOOL_COUNT, Config, Plan, Tool, Unsupported, tool_result
+from bench.interface import TEXT, TOOL_COUNT, Config, Plan, Tool, Unsupported, peak_megabytes, tool_result
 
 
 class Recorder:
@@ -61,12 +60,11 @@ async def main(job: dict[str, Any]) -> dict[str, Any]:
             samples.append({"wall_s": time.monotonic() - wall, "cpu_s": time.process_time() - cpu})
             if not all(answer.endswith(TEXT) for answer in answers):
                 raise RuntimeError(f"wrong final answer: {answers[0][-200:]!r}")
-    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return {
         "samples": samples,
         "calls": seen.calls,
         "characters": seen.characters,
-        "rss_mb": rss,
+        "rss_mb": peak_megabytes(),
         "process_cpu_s": time.process_time(),
     }
 

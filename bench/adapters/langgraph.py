@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessageChunk
 from langchain_core.tools import tool
 
 from bench.adapters._client import sdk_client
-from bench.interface import API_KEY, MAX_TOKENS, MODEL, SYSTEM, Config, Run
+from bench.interface import API_KEY, MAX_TOKENS, Config, Run
 
 VENV = "langgraph"
 
@@ -36,8 +36,17 @@ async def open_agent(cfg: Config) -> AsyncIterator[Run]:
 
             saver = await stack.enter_async_context(AsyncSqliteSaver.from_conn_string(f"{cfg.workdir}/graph.db"))
         model = ChatAnthropic(
-            model=MODEL, max_tokens=MAX_TOKENS, api_key=API_KEY, base_url=cfg.base_url, async_client=client
+            model=cfg.model, max_tokens=MAX_TOKENS, api_key=API_KEY, base_url=cfg.base_url, async_client=client
         )
         tools = [tool(function, parse_docstring=True) for function in cfg.tools]
-        agent = create_agent(model, tools, system_prompt=SYSTEM, checkpointer=saver)
+        middleware = []
+        if "search" in cfg.options:
+            from langchain.agents.middleware import ProviderToolSearchMiddleware
+
+            middleware.append(ProviderToolSearchMiddleware(searchable_tools=tools))
+        if "cache" in cfg.options:
+            from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+
+            middleware.append(AnthropicPromptCachingMiddleware(ttl=cfg.ttl))
+        agent = create_agent(model, tools, system_prompt=cfg.system, checkpointer=saver, middleware=middleware)
         yield run

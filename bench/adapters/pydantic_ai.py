@@ -4,11 +4,12 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 
 from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, UsageLimits
+from pydantic_ai.capabilities import ToolSearch
 from pydantic_ai.models.anthropic import AnthropicModel, AnthropicModelSettings
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
 from bench.adapters._client import sdk_client
-from bench.interface import MAX_TOKENS, MODEL, SYSTEM, Config, Run
+from bench.interface import MAX_TOKENS, Config, Run
 
 VENV = "pydantic_ai"
 
@@ -30,7 +31,17 @@ async def open_agent(cfg: Config) -> AsyncIterator[Run]:
     settings = AnthropicModelSettings(max_tokens=MAX_TOKENS)
     if "threads" in cfg.options:
         settings["anthropic_previous_message_id"] = "auto"
+    if "cache" in cfg.options:
+        settings["cache"] = cfg.ttl
+    capabilities = [ToolSearch(tools="all")] if "search" in cfg.options else []
     async with sdk_client(cfg) as client:
-        model = AnthropicModel(MODEL, provider=AnthropicProvider(anthropic_client=client))
-        agent = Agent(model, name="bench", instructions=SYSTEM, tools=cfg.tools, model_settings=settings)
+        model = AnthropicModel(cfg.model, provider=AnthropicProvider(anthropic_client=client))
+        agent = Agent(
+            model,
+            name="bench",
+            instructions=cfg.system,
+            tools=cfg.tools,
+            model_settings=settings,
+            capabilities=capabilities,
+        )
         yield run

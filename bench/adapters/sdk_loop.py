@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from bench.adapters._client import sdk_client
-from bench.interface import MAX_TOKENS, MODEL, SYSTEM, Config, Run, tool_schema
+from bench.interface import MAX_TOKENS, Config, Run, tool_schema
 
 VENV = "sdk"
 Json = dict[str, Any]
@@ -16,9 +16,9 @@ Json = dict[str, Any]
 @asynccontextmanager
 async def open_agent(cfg: Config) -> AsyncIterator[Run]:
     tools = {tool.__name__: tool for tool in cfg.tools}
-    setup: Json = {"system": SYSTEM, "tools": [tool_schema(tool) for tool in cfg.tools]}
+    setup: Json = {"system": cfg.system, "tools": [tool_schema(tool) for tool in cfg.tools]}
     threads = "threads" in cfg.options
-    common: Json = {"model": MODEL, "max_tokens": MAX_TOKENS}
+    common: Json = {"model": cfg.model, "max_tokens": MAX_TOKENS}
     if threads:
         setup["thread"] = {"type": "create"}
         common["betas"] = ["message-threads-2026-08-12"]
