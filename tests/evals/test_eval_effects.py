@@ -5,6 +5,7 @@ import pytest
 from helpdesk import results
 
 from goppi import Agent, Context, Hooks, SetupError, tool
+from goppi.reports.audit import audit_rows
 from goppi.store.locations import open_store
 from goppi.testing import call
 from goppi.toolsets import MCP, Memory
@@ -153,3 +154,9 @@ def test_hooks_and_deps_are_those_of_production(scripted, try_case):
     assert try_case(agent.replace(deps=lambda owner: f"for {owner}"), rest).passed
     assert results(model.requests[1]) == ["for kim!", "saved!"]
     assert "ZeroDivisionError" in try_case(agent.replace(deps=lambda owner: 1 / 0), rest).problems[0]
+
+
+def test_the_audit_tells_a_stub_from_an_effect(scripted, desk, try_case):
+    agent, _ = scripted([[call("add_note", text="x"), call("refund", amount=1)], "OK"], tools=[desk])
+    run = agent.get(try_case(agent, DONE, perform=["add_note"]).trials[0].run_id)
+    assert [row.outcome for row in audit_rows(run)] == ["ok", "stubbed"]
