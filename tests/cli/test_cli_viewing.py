@@ -128,3 +128,12 @@ def test_a_missing_extra_is_named(goppi, words):
     code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, jinja2=None); from goppi.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "pip install 'goppi[serve]'" in done.stderr
+
+
+def test_an_eval_and_its_trials_are_not_offered_for_resuming(goppi):
+    goppi.serve([Fault.status(400)])
+    Path("cases.yaml").write_text("- {name: a, prompt: Hi, expect: {contains: [OK]}}", encoding="utf-8")
+    goppi("eval", "shop.py:agent", "cases.yaml")
+    listed = goppi("runs", "--all", "--json").json
+    assert [run["status"] == "done" for run in listed] == [False, False]
+    assert all("Continue" not in goppi("show", run["id"]).out for run in listed)

@@ -87,6 +87,23 @@ def test_a_cache_miss_is_shown_with_its_cause(shop, client):
     assert f"Cache miss: {run.turns[1].cache_miss}" in text_of(client.get(f"/run?id={run.id}"))
 
 
+def test_cache_renewals_and_server_tools_are_shown(shop, client):
+    with Clock() as clock:
+
+        @tool(effect="read", timeout=None)
+        def build() -> str:
+            """Take long."""
+            clock.sleep(400)
+            return "built"
+
+        search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "고삐"}}
+        found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+        run = shop([call("build"), [search, found, "Done."]], tools=[build]).run("Go")
+    text = text_of(client.get(f"/run?id={run.id}"))
+    assert text.count("Cache renewal kept") == len(run.renewals) > 0
+    assert "server tool use web_search" in text and "고삐" in text
+
+
 def test_the_chart_of_a_long_run_leads_to_the_page_with_the_turn(shop, client):
     shop(blow_up(turns=60, at=55), limits=Limits(turns=60)).run("Go", run_id="a")
     first = client.get("/run?id=a")

@@ -118,6 +118,9 @@ def audit(
             write(line)
     else:
         table(
-            ["time", "run", "tool", "effect", "decision", "by", "outcome", "input"],
-            ([r.at, r.run_id, r.tool, r.effect, r.decision, r.decided_by, r.outcome, as_json(r.input)] for r in rows),
+            ["time", "run", "agent", "tool", "effect", "decision", "by", "outcome", "input"],
+            (
+                [r.at, r.run_id, r.agent, r.tool, r.effect, r.decision, r.decided_by, r.outcome, as_json(r.input)]
+                for r in rows
+            ),
         )

@@ -40,7 +40,7 @@ def show_run(store: Store, trace: Trace, location: str | None, *, full: bool) ->
     for finding in findings(trace):
         if finding.kind == "blow-up":
             say(f"Blow-up in turn {finding.turn}: {one_line(finding.text)}.")
-    if not Lineage(store).is_cancelled(trace.state):
+    if Lineage(store).takes_decisions(trace.state):
         views.pending_calls(run, Hints(location), sys.stdout, most=None if full else views.MOST_PENDING)
     if run.status != "done" and (how := views.continuation(store, trace.stored, location)):
         say(how)

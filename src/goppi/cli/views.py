@@ -102,11 +102,12 @@ def continuation(store: Store, stored: Stored, location: str | None) -> str:
     """How any run goes on: a subagent's through the agent above it, and a map or workflow through its own code."""
     from goppi.reports.trace_tree import Lineage
 
-    state = Lineage(store).continued_by(stored.state())
+    lineage = Lineage(store)
+    state = lineage.continued_by(stored.state())
     started = state.started
     if started.run_id != stored.started.run_id:
         stored = store.load(started.run_id)
-    if state.status == "done" or stored.held:
+    if state.status == "done" or stored.held or lineage.is_in_eval(state):
         return ""
     if started.kind != "agent":
         return f"Continue by running the {started.kind} again with the id {started.run_id}."

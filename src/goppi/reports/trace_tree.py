@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from goppi.core.errors import NotFound
-from goppi.core.run import Call, Run
+from goppi.core.run import Call, Run, is_eval
 from goppi.core.state import State
 from goppi.store.base import Store
 from goppi.store.trees import load_run
@@ -29,12 +29,12 @@ class Lineage:
     """Remembers the runs that it has read, since the thousands of items of a map share one parent."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
         self._known: dict[str, State] = {}
 
     def state(self, run_id: str) -> State:
         if run_id not in self._known:
-            self._known[run_id] = self._store.load(run_id).state()
+            self._known[run_id] = self.store.load(run_id).state()
         return self._known[run_id]
 
     def above(self, state: State) -> list[State]:
@@ -50,15 +50,19 @@ class Lineage:
             state = parent
         return state
 
-    def is_cancelled(self, state: State) -> bool:
+    def is_in_eval(self, state: State) -> bool:
+        """Such a run never goes on: only the eval has the stubs that stand in for its effects."""
+        return any(is_eval(each.started.kind, each.started.agent) for each in [*self.above(state), state])
+
+    def takes_decisions(self, state: State) -> bool:
         """The children of a cancelled run still say that they wait."""
         ends = [each.ended for each in [*self.above(state), state]]
-        return any(ended and ended.reason == "cancelled" for ended in ends)
+        return not (self.is_in_eval(state) or any(ended and ended.reason == "cancelled" for ended in ends))
 
     def questions(self, state: State) -> list[Question]:
         """The run's own."""
         calls = [call for call in state.calls.values() if call.needs]
-        return [Question(state, call, state.parking(call)) for call in calls if not self.is_cancelled(state)]
+        return [Question(state, call, state.parking(call)) for call in calls if self.takes_decisions(state)]
 
 
 def branches(store: Store, children: Sequence[str], depth: int = 0) -> Iterator[Branch]:

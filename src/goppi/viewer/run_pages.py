@@ -12,6 +12,7 @@ from goppi.core.values import decode
 from goppi.reports.trace import trace_of
 from goppi.reports.trace_comparison import compare
 from goppi.reports.trace_requests import request_at, request_of
+from goppi.reports.trace_tree import Lineage
 from goppi.store.trees import load_run
 from goppi.viewer.links import page_of, page_with
 from goppi.viewer.run_view import children_of, run_view
@@ -53,7 +54,7 @@ def run(
 ) -> Response:
     trace = trace_of(visit.store, stored := visit.load(id))
     listed = children_of(trace, status, costliest_first=costliest)
-    view = run_view(visit.store, trace, visit.visitor, page=page, children=listed, children_page=children)
+    view = run_view(Lineage(visit.store), trace, visit.visitor, page=page, children=listed, children_page=children)
     query = {"id": id, "page": page > 1 and page, "children": children > 1 and children}
     return visit.page(
         "run.html", view=view, query=query | {"status": status, "costliest": costliest}, hint=visit.hint(stored)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
+from goppi.core.run import is_eval
 from goppi.core.values import Json
 from goppi.reports import cost
 from goppi.reports.trace import Trace, trace_of
@@ -24,7 +25,7 @@ _MOST_ITEMS = 8
 
 
 def run_view(
-    store: Store,
+    lineage: Lineage,
     trace: Trace,
     visitor: Visitor,
     *,
@@ -33,13 +34,14 @@ def run_view(
     children_page: int | None,
 ) -> Json:
     """A page of None is all of them."""
-    run, state, lineage = trace.run, trace.state, Lineage(store)
+    run, state, store = trace.run, trace.state, lineage.store
     found, listed = findings(trace), _page(children, children_page)
     below = list(branches(store, listed.rows))
     is_small = len(run.children) + sum(len(branch.run.children) for branch in below) <= _MOST_ADDED_UP
     return {
         "trace": trace,
         "run": run,
+        "is_eval": is_eval(run.kind, run.agent),
         "above": [each.started for each in lineage.above(state) if visitor.may_see(each.started.owner)],
         "setup": setup_of(store, state) if run.kind == "agent" else None,
         "questions": [each for each in _questions(trace, lineage) if visitor.may_see(each.state.started.owner)],
@@ -68,9 +70,10 @@ def as_file(store: Store, run_id: str, hint: str | None = None) -> str:
     """The run and those below it, with whole texts, in a page that needs nothing else."""
     ids = [run.id for run in islice(runs_in(store, run_id), MOST_RUNS_IN_A_FILE + 1)]
     kept, visitor, views = ids[:MOST_RUNS_IN_A_FILE], Visitor(may_decide=False), []
+    lineage = Lineage(store)
     for each in kept:
         trace = trace_of(store, store.load(each))
-        views.append(run_view(store, trace, visitor, page=None, children=trace.run.children, children_page=None))
+        views.append(run_view(lineage, trace, visitor, page=None, children=trace.run.children, children_page=None))
     return render(
         "file.html",
         views=views,
