@@ -109,7 +109,7 @@ def test_audit_lists_all_but_reads_oldest_first_and_an_effect_once(goppi):
     assert goppi("audit", "b", "--json").json == rows[1:]
     assert goppi("audit", "--since", "1h", "--json").json == rows
     assert goppi("audit", "--since", "0s", "--json").json == goppi("audit", "--agent", "x", "--json").json == []
-    assert re.search(r'b +refund +irreversible +waiting +\{"to":"2"\}', goppi("audit").out)
+    assert re.search(r'b +shop +refund +irreversible +waiting +\{"to":"2"\}', goppi("audit").out)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
