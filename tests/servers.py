@@ -61,13 +61,20 @@ class Postgres:
         self.execute(f"CREATE DATABASE {(name := f'store{next(_numbers)}')} {options}")
         return self.url(name)
 
+    def empty_store(self):
+        """As `new_database`, and much quicker, but it takes the place of the last one."""
+        self.execute("DROP SCHEMA IF EXISTS goppi CASCADE")
+        return (
+            f"{self.url()}?application_name=store{next(_numbers)}"  # Another URL, or it would pass for an open store.
+        )
+
     def execute(self, sql, url=None):
         """The rows, if it gives any."""
         import psycopg
 
         with psycopg.connect(url or self.url(), autocommit=True) as db:
             cursor = db.execute(sql)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def start(self):
         self._run("pg_ctl", "start", "--wait", "--pgdata=data", "--log=log")
@@ -85,7 +92,7 @@ class Postgres:
         if self._user:
             for path in (self._folder, self._folder / "password"):
                 shutil.chown(path, self._user)
-        options = "--username=goppi --pwfile=password --auth=md5 --encoding=UTF8 --locale=C --no-sync"
+        options = "--username=goppi --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --locale=C --no-sync"
         self._run("initdb", "data", *options.split())
         with (self._folder / "data/postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n")

@@ -151,6 +151,7 @@ def test_a_damaged_entry_is_a_clear_error(scripted):
     execute("runs.db", """UPDATE entries SET data = CAST('{"type": "novel"}' AS BLOB)""")
     with pytest.raises(StoreError, match="damaged, or from a newer goppi"):
         agent.get(run.id)
+    assert list(open_store("runs.db").runs(text="Hi")) == []
 
 
 @pytest.fixture
@@ -202,7 +203,8 @@ def with_secrets(scripted, desk):
     for number in range(12):
         word = "SECRET" if number % 2 else "public"
         agent, _ = scripted(script, store="runs.db", tools=desk, system=word)
-        run = agent.run(word, run_id=f"{word}{number}")
+        run = agent.run(word, run_id=f"{word}{number}", owner=word)
+        open_store("runs.db").index()
         agent.deny(run.id, run.pending[0].id, word)
     assert holding_secrets()
     return open_store("runs.db"), [f"SECRET{number}" for number in range(1, 12, 2)]
@@ -210,7 +212,7 @@ def with_secrets(scripted, desk):
 
 def holding_secrets():
     """Read by another process: closing a file would drop this one's locks on it."""
-    return subprocess.run(["grep", "-rl", "SECRET", "."], capture_output=True, check=False).stdout.split()
+    return subprocess.run(["grep", "-rli", "SECRET", "."], capture_output=True, check=False).stdout.split()
 
 
 def test_prune_erases_a_run_from_every_byte_of_the_files(with_secrets):

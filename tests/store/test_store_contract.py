@@ -1,58 +1,13 @@
-"""What every store promises, through the `Store` protocol alone. Add a kind of store to the `store` fixture."""
+"""What every store promises, through the `Store` protocol alone."""
 
 import pytest
-from servers import Postgres
+from handwritten import DECISION, Held, fenced_token, listed
 
 from goppi import Conflict, NotFound
-from goppi.core.entries import Base, Cancelled, Decided, Ended, Resumed, Started
-from goppi.core.values import encode
-from goppi.store.base import CANCEL, Append, Summary
-from goppi.store.locations import open_store
+from goppi.core.entries import Base, Cancelled, Resumed
+from goppi.store.base import CANCEL, Summary
 
 ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "주문 1", "a\\", "007", "7", "😀", " "]
-DECISION = Decided(5, "call", "parking", "approved", "operator")
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(params=["runs.db", ":memory:", "postgres"])
-def store(request):
-    return open_store(
-        request.getfixturevalue("postgres").new_database() if request.param == "postgres" else request.param
-    )
-
-
-class Held:
-    """A run, written by hand."""
-
-    def __init__(self, store, run_id="run", *, agent="agent", at=1, base=None, blobs=None):
-        self.store, self.id, self.token, self.entries = store, run_id, store.new_token(), []
-        started = Started(at, run_id, agent, "model", "setup", {}, [{"type": "text", "text": "Hi"}], base=base)
-        self.add(started, creates=(started, "Hi"), blobs=blobs or {})
-
-    def next(self, *entries, **fields):
-        entries = entries or [Resumed(2)]
-        usual = {"run_id": self.id, "token": self.token, "seq": len(self.entries), "at": entries[-1].at}
-        return Append(entries=[encode(entry) for entry in entries], **usual | fields)
-
-    def add(self, *entries, **fields):
-        (result,) = self.store.append([self.next(*entries, **fields)])
-        if isinstance(result, Exception):
-            raise result
-        self.entries += entries or [Resumed(2)]
-        return result
-
-    def end(self, status="done", at=3, **fields):
-        self.add(Ended(at, status), totals=(status, None, 2, 0.25), releases=True, **fields)
-        return self
-
-
-def listed(store, **filters):
-    return [run.id for run in store.runs(**filters)]
 
 
 def test_entries_come_back_in_order_and_apart_from_other_runs(store):
@@ -288,3 +243,99 @@ def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
     store.post(next_id, "taken", DECISION)
     stored = store.load(next_id)
     assert (stored.entries, stored.inbox) == (new.entries, {"taken": DECISION})
+
+
+def test_entries_are_read_from_a_position_on(store):
+    run, _ = Held(store), Held(store, "next")
+    run.add(Resumed(2), Resumed(3))
+    assert [store.entries("run", start) for start in (0, 2, 3, 2**70)] == [run.entries, run.entries[2:], [], []]
+
+
+def test_any_text_is_kept_and_told_apart(store):
+    names = ["a\0", "a\uffff0", "a\ufffd", "a", "", "'%s?$1"]
+    runs = [Held(store, f"{n}", agent=name, owner=name, prompt=name).end() for n, name in enumerate(names)]
+    for run, name in zip(runs, names, strict=True):
+        assert [(found.agent, found.owner, found.prompt) for found in store.runs(owner=name)] == [(name, name, name)]
+        assert listed(store, agent=name) == [run.id] and store.load(run.id).entries == run.entries
+
+
+def test_the_list_by_owner_with_children_and_from_a_run_on(store):
+    for number in range(12):
+        facts = {"owner": [None, "kim", "lee"][number % 3], "parent": "0" if number > 8 else None}
+        Held(store, str(number), agent="ab"[number % 2], **facts).end(["done", "waiting"][number // 6])
+    assert listed(store, owner="kim") == ["7", "4", "1"]
+    assert listed(store, owner="kim", children=True) == ["10", "7", "4", "1"]
+    assert listed(store, owner="kim", agent="b", status="done") == ["1"]
+    assert listed(store, owner="kim", before="7") == ["4", "1"]
+    assert listed(store, children=True, before="10", status="waiting") == ["9", "8", "7", "6"]
+    assert listed(store, before="0") == listed(store, status="' OR 1 = 1") == []
+    with pytest.raises(NotFound):
+        listed(store, before="none")
+
+
+def test_a_higher_fence_takes_a_run_from_a_live_holder_who_cannot_take_it_back(store):
+    run = Held(store).end("waiting")
+    first, second = fenced_token(store, 2**60, 9), fenced_token(store, 2**60, 10)
+    store.claim("run", first)
+    store.claim("run", second)
+    with pytest.raises(Conflict, match="no longer held"):
+        run.add(token=first)
+    for rival in (first, fenced_token(store, 2**60, 10), fenced_token(store, 7, 99), store.new_token()):
+        with pytest.raises(Conflict, match="being advanced"):
+            store.claim("run", rival)
+    store.release("run", first)
+    run.end("waiting", token=second)
+    store.claim("run", first)
+
+
+def test_no_fence_displaces_a_holder_that_has_none(store):
+    Held(store)
+    with pytest.raises(Conflict, match="being advanced"):
+        store.claim("run", fenced_token(store, 99, 99))
+
+
+def test_stalled_runs_are_the_roots_that_could_go_on(store):
+    Held(store, "live")
+    store.drop_token(Held(store, "crashed", agent="a").token)
+    store.drop_token(Held(store, "crashed child", parent="crashed").token)
+    Held(store, "interrupted", agent="b").end("stopped", reason="interrupted")
+    Held(store, "capped").end("stopped", reason="usd")
+    for run_id, parent in [("undecided", None), ("decided", None), ("top", None), ("mid", "top"), ("low", "mid")]:
+        Held(store, run_id, agent="c", parent=parent).end("waiting")
+    Held(store, "left behind", parent="capped").end("waiting")
+    for run_id in ("decided", "low", "left behind", "capped"):
+        store.post(run_id, "key", DECISION)
+    assert store.stalled_runs() == [("crashed", "a"), ("interrupted", "b"), ("decided", "c"), ("top", "c")]
+
+
+def tree(store, root, *, at=3, **facts):
+    Held(store, root, **facts).end()
+    Held(store, f"{root}.a", parent=root).end()
+    Held(store, f"{root}.a.b", parent=f"{root}.a").end(at=at)
+
+
+def test_a_tree_is_pruned_whole_or_not_at_all(store):
+    for root in "xyz":
+        tree(store, root)
+    with pytest.raises(Conflict, match="part of run x; prune that"):
+        store.prune(run_ids=["x.a", "y"])
+    assert store.prune(run_ids=["x"]) == ["x", "x.a", "x.a.b"]
+    assert sorted(store.prune(run_ids=["y.a.b", "y", "y"])) == ["y", "y.a", "y.a.b"]
+    Held(store, "z.live", parent="z.a")
+    for named in (["z"], ["z.a"]):
+        with pytest.raises(Conflict, match="Run z was not deleted: it is running"):
+            store.prune(run_ids=named, before=100)
+    assert store.prune(before=100) == [] and len(listed(store, children=True)) == 4
+
+
+def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
+    tree(store, "free")
+    tree(store, "recent", at=100)
+    tree(store, "first")
+    tree(store, "second", base=Base("first.a.b", 2))
+    Held(store, "heir", base=Base("second.a", 2)).end(at=100)
+    assert store.prune(before=100) == ["free", "free.a", "free.a.b"]
+    with pytest.raises(Conflict, match="run heir builds on it"):
+        store.prune(run_ids=["first", "second"])
+    assert len(store.prune(run_ids=["heir"], before=100)) == 7
+    assert listed(store) == ["recent"]

@@ -53,7 +53,7 @@ def delete(db: Connection, numbers: Sequence[int]) -> None:
         db.execute(f"DELETE FROM inbox WHERE run {page}")
         db.execute(f"DELETE FROM blob_uses WHERE run {page}")
         db.execute(f"DELETE FROM search WHERE rowid {page}")
-    db.execute("DELETE FROM blobs WHERE NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.digest = blobs.digest)")
+    db.execute("DELETE FROM blobs WHERE digest IN (SELECT digest FROM blobs EXCEPT SELECT digest FROM blob_uses)")
     for page in pages(numbers):  # Last, since runs that end meanwhile have to wait for the sums.
         db.execute(f"DELETE FROM charges WHERE run {page}")
         db.execute(f"DELETE FROM runs WHERE number {page}")

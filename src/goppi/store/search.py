@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from goppi.core.entries import Answered, Entry, Replied, Started
+from goppi.core.errors import StoreError
 from goppi.core.terms import indexed_terms
 from goppi.store.tables import LENGTH, Connection, Database, Journals, pages
 
@@ -41,20 +42,28 @@ class Indexer:
                 unfinished |= {row[:3] for row in rows if not row[3]}
                 rows = [row for row in rows if row[3] or row[:3] not in self._unfinished]
                 while rows:
-                    documents = self._database.read(partial(self._documents, rows))
-                    save(documents)
-                    rows = rows[len(documents) :]
+                    texts = self._database.read(partial(self._read, rows))
+                    save(
+                        [
+                            Document(number, token, bool(is_final and text), " ".join(indexed_terms(text)))
+                            for (number, token, _, is_final), text in zip(rows, texts, strict=False)
+                        ]
+                    )
+                    rows = rows[len(texts) :]
             self._unfinished = unfinished
 
-    def _documents(self, rows: list[Any], db: Connection) -> list[Document]:
-        """For as many of the rows as make a batch."""
-        documents, size = [], 0
-        for number, token, _, is_final in rows:
-            text = "\n".join(text for entry in self._journals.entries(db, number) for text in _texts(db, entry))
-            documents.append(Document(number, token, bool(is_final), " ".join(indexed_terms(text))))
-            if (size := size + len(text)) > _BATCH_BYTES:
+    def _read(self, rows: list[Any], db: Connection) -> list[str]:
+        """The texts of as many of the runs as make a batch."""
+        texts, size = [], 0
+        for number, *_ in rows:
+            try:
+                entries = self._journals.entries(db, number)
+            except StoreError:  # One damaged run must not end all searching. Without text, it keeps its mark.
+                entries = []
+            texts.append("\n".join(text for entry in entries for text in _texts(db, entry)))
+            if (size := size + len(texts[-1])) > _BATCH_BYTES:
                 break
-        return documents
+        return texts
 
 
 def _texts(db: Connection, entry: Entry) -> Iterator[str]:

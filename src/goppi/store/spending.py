@@ -4,28 +4,31 @@ A run's `charges` are replaced each time that it is let go, and triggers keep th
 that has moved since then is read from its journal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import ceil, floor
 from typing import Any
 
 from goppi.core.charges import DAY, charges
 from goppi.core.entries import Usage
-from goppi.core.state import State
-from goppi.store.base import Spend
+from goppi.core.errors import NotFound
+from goppi.store.base import Spend, Stored
 from goppi.store.listing import equalities
-from goppi.store.tables import NANO, Connection, Journals, charge_row
+from goppi.store.tables import CHARGE, NANO, Connection, Database, charge_row
 
-_AMOUNTS = ", ".join([*Usage.__struct_fields__, "cost", "saved"])
 _END_OF_TIME = 10**14  # Seconds.
 
 
+def days_between(since: float | None, until: float | None) -> range:
+    start, end = (min(max(0, at), _END_OF_TIME) for at in (since or 0, _END_OF_TIME if until is None else until))
+    return range(floor(start / DAY), ceil(end / DAY))
+
+
 def spending(
-    db: Connection, journals: Journals, since: float | None, until: float | None, agent: str | None, owner: str | None
+    database: Database, load: Callable[[str], Stored], days: range, agent: str | None, owner: str | None
 ) -> list[Spend]:
-    days = range(floor((since or 0) / DAY), ceil((_END_OF_TIME if until is None else until) / DAY))
-    tests, values = equalities(scope="" if owner is None else f"={owner}", agent=agent)
-    query = f"SELECT day, agent, model, item, {_AMOUNTS} FROM spending WHERE {tests} AND day >= ? AND day < ?"
-    sums = {row[:4]: row[4:] for row in db.execute(query, (*values, days.start, days.stop))}
+    summed, moving, outdated = database.read(lambda db: _read(db, days, agent, owner))
+    sums: dict[tuple[int, str, str, str], list[int]] = {}
 
     def add(sign: int, name: str, row: Sequence[Any]) -> None:
         day, model, item, *amounts = row
@@ -33,17 +36,27 @@ def spending(
             old = sums.get(key := (day, name, model, item), [0] * len(amounts))
             sums[key] = [total + sign * amount for total, amount in zip(old, amounts, strict=True)]
 
-    tests, values = equalities(agent=agent, owner=owner)
-    query = f"""SELECT number, agent FROM runs WHERE {tests} AND status = 'running' AND is_root IN (0, 1)
-        AND kind = 'agent' AND (turns > 0 OR cost > 0) AND updated_at >= ?"""
-    for number, name in db.execute(query, (*values, days.start * DAY)).fetchall():
-        for row in db.execute(f"SELECT day, model, item, {_AMOUNTS} FROM charges WHERE run = ?", (number,)).fetchall():
-            add(-1, name, row)
-        inherited, own = journals.with_bases(db, number)
-        for charge in charges(State(inherited + own)):
-            add(1, name, charge_row(charge))
+    for sign, rows in (1, summed), (-1, outdated):
+        for name, *row in rows:
+            add(sign, name, row)
+    for run_id, name in moving:  # One at a time, since a long read holds up the other users of a connection.
+        with suppress(NotFound):
+            for charge in charges(load(run_id).state()):
+                add(1, name, charge_row(charge))
     return [
-        Spend(key[0], key[1], key[2], key[3], Usage(*tokens), cost / NANO, saved / NANO)
+        Spend(*key, Usage(*tokens), cost / NANO, saved / NANO)
         for key, (*tokens, cost, saved) in sorted(sums.items())
         if cost or any(tokens)
     ]
+
+
+def _read(db: Connection, days: range, agent: str | None, owner: str | None) -> tuple[list[Any], ...]:
+    """The sums, the runs that have moved on, and what the sums have of those."""
+    tests, values = equalities(scope="" if owner is None else f"={owner}", agent=agent)
+    query = f"SELECT agent, {', '.join(CHARGE)} FROM spending WHERE {tests} AND day >= ? AND day < ?"
+    summed = db.execute(query, (*values, days.start, days.stop)).fetchall()
+    tests, values = equalities(agent=agent, owner=owner)
+    moving = f"""FROM runs WHERE {tests} AND status = 'running' AND is_root IN (0, 1)
+        AND kind = 'agent' AND (turns > 0 OR cost > 0) AND updated_at >= {days.start * DAY}"""
+    query = f"SELECT agent, {', '.join(CHARGE)} FROM (SELECT number, agent {moving}) AS r JOIN charges ON run = number"
+    return summed, db.execute(f"SELECT id, agent {moving}", values).fetchall(), db.execute(query, values).fetchall()

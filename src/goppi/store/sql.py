@@ -112,15 +112,15 @@ class SqlStore(ABC):
         return self._listing.stalled()
 
     def load(self, run_id: str) -> Stored:
-        def read(db: Connection) -> tuple[str | None, tuple[list[Entry], list[Entry]], dict[str, Entry]]:
+        def read(db: Connection) -> tuple[str | None, list[list[Entry]], dict[str, Entry]]:
             number, holder = self._journals.find(db, run_id)
             return holder, self._journals.with_bases(db, number), self._journals.inbox(db, number)
 
-        holder, (inherited, entries), inbox = self.database.read(read)
+        holder, (own, *bases), inbox = self.database.read(read)
         held = self._holders.is_alive(holder)
         if holder and not held and self._find(run_id)[1] != holder:  # It was not dead, but let go just after we read.
             return self.load(run_id)
-        return Stored(inherited, entries, inbox, held)
+        return Stored([entry for base in reversed(bases) for entry in base], own, inbox, held)
 
     def entries(self, run_id: str, start: int = 0) -> list[Entry]:
         start = min(max(0, start), MAX_ENTRIES)
@@ -160,8 +160,8 @@ class SqlStore(ABC):
         agent: str | None = None,
         owner: str | None = None,
     ) -> list[Spend]:
-        agent, owner = well_formed([agent, owner])
-        return self.database.read(lambda db: spending.spending(db, self._journals, since, until, agent, owner))
+        days = spending.days_between(since, until)
+        return spending.spending(self.database, self.load, days, well_formed(agent), well_formed(owner))
 
     def costliest(self, limit: int, since: float | None = None, agent: str | None = None) -> list[Summary]:
         return self._listing.costliest(limit, since, well_formed(agent))

@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from goppi.core.charges import Charge
-from goppi.core.entries import Entry, Started, decode_entry
+from goppi.core.entries import Entry, Started, Usage, decode_entry
 from goppi.core.errors import NotFound, StoreError
+from goppi.core.values import digest
 from goppi.store.base import CANCEL
 
 T = TypeVar("T")
@@ -15,8 +16,10 @@ SEQ_BITS = 24  # An entry's position is its run's number, shifted by this, plus 
 MAX_ENTRIES = 1 << SEQ_BITS
 ABOVE_ALL = 1 << 38  # No run has so high a number.
 PAGE = 200
+_LONGEST_NAME = 128
 IS_CANCEL = f"data IS NOT NULL AND key LIKE '{CANCEL}%'"
 LENGTH = f"(SELECT max(position) FROM entries WHERE position < (number + 1) << {SEQ_BITS}) - (number << {SEQ_BITS}) + 1"
+CHARGE = "day", "model", "item", *Usage.__struct_fields__, "cost", "saved"
 NANO = 10**9  # Dollars are summed as whole billionths, so that taking a run out again leaves nothing behind.
 
 
@@ -63,12 +66,12 @@ class Journals:
         query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
         return [self._decode(data) for (data,) in db.execute(query, span(number, start, end))]
 
-    def with_bases(self, db: Connection, number: int) -> tuple[list[Entry], list[Entry]]:
-        """The entries that the run inherits, and its own."""
+    def with_bases(self, db: Connection, number: int) -> list[list[Entry]]:
+        """The run's entries, then those that it inherits from its base, and so on."""
         chain = [self.entries(db, number)]
         while isinstance(first := chain[-1][0], Started) and first.base:
             chain.append(self.entries(db, self.find(db, first.base.run_id)[0], end=first.base.length))
-        return [entry for entries in chain[:0:-1] for entry in entries], chain[0]
+        return chain
 
     def inbox(self, db: Connection, number: int) -> dict[str, Entry]:
         rows = db.execute("SELECT key, data FROM inbox WHERE run = ? AND data IS NOT NULL ORDER BY arrival", (number,))
@@ -100,6 +103,11 @@ def pages(numbers: Sequence[int]) -> Iterator[str]:
 
 
 def charge_row(charge: Charge) -> tuple[Any, ...]:
-    """The columns of `charges`, after `run`."""
-    usage = msgspec.structs.astuple(charge.usage)
-    return charge.day, charge.model, charge.item, *usage, round(charge.cost * NANO), round(charge.saved * NANO)
+    """The columns in `CHARGE`."""
+    names, usage = (_short(charge.model), _short(charge.item)), msgspec.structs.astuple(charge.usage)
+    return charge.day, *names, *usage, round(charge.cost * NANO), round(charge.saved * NANO)
+
+
+def _short(name: str) -> str:
+    """A model can call a tool by any name, and PostgreSQL limits the size of a key."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}...{digest(name)}"

@@ -26,6 +26,7 @@ from goppi.store.holders import Holders, new_name
 from goppi.store.tables import T
 
 PATIENCE: float = 60  # Seconds to wait for a server that has gone.
+_RETURN_SECONDS = 2  # A restart drops every lock. When we have seen one, the others get this long to reconnect.
 _ORDINARY_CONNECTIONS = 6  # Appends and looks for holders have their own, so that slow reports delay neither.
 _DEFAULTS = {
     "fallback_application_name": "goppi",
@@ -42,7 +43,8 @@ _FROZEN = "5s"
 _SETTINGS = f"""SET search_path = goppi; SET default_transaction_isolation = 'read committed'; SET jit = off;
     SET extra_float_digits = 3; SET idle_in_transaction_session_timeout = '{_FROZEN}';
     SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
-    SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2;"""
+    SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2;
+    SET tcp_user_timeout = 20000;"""
 _PRESENT = """SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
     AND (classid::bigint << 32 | objid::bigint) = ? LIMIT 1"""
 # Lost races: a prune against a run that starts using what it deletes, or any two that lock in another order.
@@ -106,6 +108,7 @@ class Server(Holders):
             ) from None
         self._sessions: set[Session] = set()
         self._idle: list[Session] = []
+        self._all_back_at = 0.0
         self._announce()
         weakref.finalize(self, _close, self._idle)
 
@@ -137,6 +140,8 @@ class Server(Holders):
                     finally:
                         self._give_back(db)
             except psycopg.Error as error:
+                if not db or db.raw.broken:
+                    self._all_back_at = time.monotonic() + _RETURN_SECONDS
                 may_pass = (db.raw.broken or isinstance(error, _RACES)) if db else patient
                 if not may_pass or time.monotonic() > deadline:
                     cause = " ".join((error.diag.message_primary or str(error).partition("\n")[0]).split())
@@ -160,10 +165,13 @@ class Server(Holders):
         self._ordinary, self._looking = threading.Semaphore(_ORDINARY_CONNECTIONS), threading.Lock()
 
     def _is_present(self, name: str) -> bool:
+        def look(db: Session) -> bool:
+            return bool(db.execute(_PRESENT, (_lock_of(name),)).fetchone())
+
         with self._looking:
-            return self.attempt(
-                "read", lambda db: bool(db.execute(_PRESENT, (_lock_of(name),)).fetchone()), urgent=True
-            )
+            while not (found := self.attempt("read", look, urgent=True)) and time.monotonic() < self._all_back_at:
+                time.sleep(0.02)
+            return found
 
     def _take(self) -> Session:
         with suppress(IndexError):

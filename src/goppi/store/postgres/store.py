@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from goppi.core.entries import Usage
-from goppi.core.errors import NotFound
+from goppi.core.errors import NotFound, SetupError
 from goppi.core.values import Json, encode
 from goppi.store import pruning
 from goppi.store.base import Append
@@ -16,9 +15,9 @@ from goppi.store.postgres import schema
 from goppi.store.postgres.connection import Server, Session, escape, in_transaction
 from goppi.store.search import Document
 from goppi.store.sql import RELEASE, SqlStore, refusal
-from goppi.store.tables import PAGE, charge_row, pages
+from goppi.store.tables import CHARGE, PAGE, charge_row, pages
 
-_CHARGE = "day", "model", "item", *Usage.__struct_fields__, "cost", "saved"
+_MOST_NAME_BYTES = 1000  # Of an owner and an agent, which are in the keys of indexes.
 _SAVE = """WITH documents AS (
     SELECT * FROM json_to_recordset(convert_from(?, 'UTF8')::json)
         AS d (number bigint, token text, is_final boolean, terms text)
@@ -70,6 +69,12 @@ class PostgresStore(SqlStore):
         self.server.attempt("open", prepare, patient=False)
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
+        # One append that the server cannot store would fail the others in its statement.
+        errors = [_unstorable(append) for append in batch]
+        results = iter(self._append([append for append, error in zip(batch, errors, strict=True) if not error]))
+        return [error or next(results) for error in errors]
+
+    def _append(self, batch: Sequence[Append]) -> list[bool | Exception]:
         data, tries = bytearray(), count()
         described = encode([_describe(append, data) for append in batch])
 
@@ -119,6 +124,14 @@ class PostgresStore(SqlStore):
         self.server.change(_SAVE, encode(documents))
 
 
+def _unstorable(append: Append) -> SetupError | None:
+    if append.creates and len(encode([append.creates[0].agent, append.creates[0].owner])) > _MOST_NAME_BYTES:
+        return SetupError(
+            f"On PostgreSQL, a run's owner and its agent's name can have {_MOST_NAME_BYTES} bytes in all."
+        )
+    return None
+
+
 def _describe(append: Append, data: bytearray) -> Json:
     """As the function `append` takes it. The entries and blobs are added to `data`."""
 
@@ -138,7 +151,7 @@ def _describe(append: Append, data: bytearray) -> Json:
             | {"base": started.base and started.base.run_id}
         )
     if append.releases:
-        described["charges"] = [_escaped(dict(zip(_CHARGE, charge_row(c), strict=True))) for c in append.charges]
+        described["charges"] = [_escaped(dict(zip(CHARGE, charge_row(c), strict=True))) for c in append.charges]
     return described
 
 

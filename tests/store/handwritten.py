@@ -1,0 +1,44 @@
+"""Runs that are written straight to a store."""
+
+from goppi.core.entries import Decided, Ended, Resumed, Started
+from goppi.core.values import encode
+from goppi.store.base import Append, fence
+
+DECISION = Decided(5, "call", "parking", "approved", "operator")
+
+
+class Held:
+    """A run, written by hand."""
+
+    def __init__(self, store, run_id="run", *, agent="agent", at=1, blobs=None, prompt="Hi", **facts):
+        self.store, self.id, self.token, self.entries = store, run_id, store.new_token(), []
+        started = Started(at, run_id, agent, "model", "setup", {}, [{"type": "text", "text": prompt}], **facts)
+        self.add(started, creates=(started, prompt), blobs=blobs or {})
+
+    def next(self, *entries, **fields):
+        entries = entries or [Resumed(2)]
+        usual = {"run_id": self.id, "token": self.token, "seq": len(self.entries), "at": entries[-1].at}
+        return Append(entries=[encode(entry) for entry in entries], **usual | fields)
+
+    def add(self, *entries, **fields):
+        (result,) = self.store.append([self.next(*entries, **fields)])
+        if isinstance(result, Exception):
+            raise result
+        self.entries += entries or [Resumed(2)]
+        return result
+
+    def end(self, status="done", at=3, reason=None, cost=0.25, **fields):
+        self.add(Ended(at, status, reason), totals=(status, reason, 2, cost), releases=True, **fields)
+        return self
+
+
+def listed(store, **filters):
+    return [run.id for run in store.runs(**filters)]
+
+
+def fenced_token(store, *order):
+    before = fence.set(order)
+    try:
+        return store.new_token()
+    finally:
+        fence.reset(before)

@@ -1,0 +1,115 @@
+"""`goppi copy`, from a SQLite file to a real PostgreSQL."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from handwritten import DECISION, Held, listed
+from servers import Postgres
+
+from goppi import Conflict, StoreError
+from goppi.core.entries import Base, Resumed
+from goppi.store.locations import open_store
+from goppi.store.postgres import copying
+from goppi.testing import call
+
+
+@pytest.fixture
+def old():
+    return open_store("runs.db")
+
+
+@pytest.fixture
+def new(postgres):
+    return open_store(postgres.empty_store())
+
+
+def copy(old, new):
+    return dict(copying.copy(old, new, lambda _: None))
+
+
+def everything(store):
+    runs = list(store.runs(children=True))
+    return runs, [store.load(run.id) for run in runs], store.spending(), store.costliest(9), store.stalled_runs()
+
+
+def goppi(*words):
+    return subprocess.run([sys.executable, "-m", "goppi", *words], capture_output=True, text=True, check=False)
+
+
+def test_a_store_is_copied_whole_and_its_runs_go_on_there(old, new, scripted, desk):
+    script = ["Hello", call("refund", amount=1), call("refund", amount=2), "Done"]
+    agent, _ = scripted(script, tools=desk, store="runs.db")
+    run = agent.run("환불\0", after=agent.run("Hi", owner="kim"))
+    agent.approve(run.id, run.pending[0].id)
+    agent.approve(run.id, agent.resume(run.id).pending[0].id)
+    old.release("crashed", Held(old, "crashed", owner="\uffff0\0", blobs={"digest": bytes(range(256))}).token)
+    (used,) = [entry.parking for entry in old.entries(run.id) if hasattr(entry, "parking")]
+
+    done = goppi("copy", "runs.db", new.url)
+    assert (done.returncode, done.stdout) == (0, f"Checked 3 runs against {new.location}: 3 copied.\n")
+    assert everything(new) == everything(old) and new.blob("digest") == bytes(range(256))
+    assert listed(new, text="환불") == [run.id]
+    with pytest.raises(Conflict, match="already"):
+        new.post(run.id, used, DECISION)
+    assert agent.replace(store=new.url).resume(run.id).text == "Done"
+    assert desk.done == [("refund", 1), ("refund", 2)]
+
+    before, again = everything(new), goppi("copy", "runs.db", new.url, "--json")
+    assert json.loads(again.stdout) == {"copied": 0, "updated": 0, "unchanged": 2, "ahead": 1}
+    assert everything(new) == before
+
+
+def test_a_second_copy_brings_over_what_has_happened_since(old, new, scripted, desk):
+    script = [call("refund", amount=1), call("refund", amount=2), "Done"]
+    agent, _ = scripted(script, tools=desk, store="runs.db")
+    first, second = agent.run("One"), agent.run("Two")
+    agent.approve(first.id, first.pending[0].id)
+    assert copy(old, new) == {"copied": 2} and listed(new, text="done") == []
+    agent.resume(first.id)
+    agent.deny(second.id, second.pending[0].id)
+    Held(old, "third", base=Base(first.id, 2)).end()
+    assert copy(old, new) == {"updated": 1, "unchanged": 1, "copied": 1}
+    assert everything(new) == everything(old) and listed(new, text="done") == [first.id]
+
+
+def test_a_copy_that_is_cut_short_or_damaged_leaves_only_whole_runs(old, new, monkeypatch):
+    for number in range(450):
+        Held(old, str(number)).end()
+    Held(new, "its own").end()
+    load, loads = copying._load, []
+
+    def lose_an_entry(db, table, rows):
+        loads.append(table)
+        load(db, table, list(rows)[:-1] if table == "entries" and loads.count(table) == 2 else rows)
+
+    monkeypatch.setattr(copying, "_load", lose_an_entry)
+    with pytest.raises(StoreError, match="copy of 399 differs"):
+        copy(old, new)
+    assert len(listed(new)) == 201
+    assert copy(old, new) == {"unchanged": 200, "copied": 250}
+    assert listed(new) == [*listed(old), "its own"]
+
+
+def test_a_run_with_another_journal_there_stops_the_copy(old, new):
+    ours, theirs = Held(old), Held(new)
+    ours.add(Resumed(2), releases=True)
+    theirs.add(Resumed(3), releases=True)
+    Held(old, "heir", base=Base("run", 2)).end()
+    with pytest.raises(Conflict, match="Run run has another journal"):
+        copy(old, new)
+    assert listed(new) == ["run"] and new.entries("run") == theirs.entries
+
+
+def test_a_store_in_use_is_not_copied(old, new):
+    _live = Held(old)
+    with pytest.raises(Conflict, match="stop the processes"):
+        copy(old, new)
+
+
+def test_wrong_arguments_are_usage_errors(old, postgres):
+    url = postgres.url()
+    for words, why in [((url, "runs.db"), "and then a URL"), (("missing.db", url), "no store at")]:
+        done = goppi("copy", *words)
+        assert done.returncode == 2 and why in done.stderr and Postgres.PASSWORD not in done.stderr
