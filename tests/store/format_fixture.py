@@ -4,15 +4,16 @@ It refuses to replace one, since the point of the file is that later code did no
 """
 
 import asyncio
-import re
 import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from goppi import Agent, Limits, Retries, tool
+from goppi import Agent, Limits, Retries, tool, workflow
 from goppi.store import schema
-from goppi.testing import Fault, ScriptedModel, call
+from goppi.store.locations import open_store
+from goppi.testing import Clock, Fault, ScriptedModel, call
+from goppi.testing.cache import PromptCache
 
 FOLDER = Path(__file__).parent / "formats"
 
@@ -60,23 +61,69 @@ async def fill(store):
         await agent.acancel("cancelled", by="operator")
 
 
+def fill_long_run(store):
+    """With a cache miss, renewals, a large result and a compaction."""
+
+    @tool(timeout=None)
+    def page(number: int) -> str:
+        """Read a page."""
+        if number == 0:
+            model.cache = PromptCache()
+        if number == 1:
+            clock.sleep(6 * 60)
+        return f"page {number}: " + "lorem " * (9000 if number == 4 else 700)
+
+    with Clock() as clock, ScriptedModel([*(call("page", number=number) for number in range(5)), "Read."]) as model:
+        agent = Agent(name="reader", tools=[page], client=model, store=store, compact_at=5000)
+        agent.run("Read. " * 900, run_id="long")
+
+
+def run_workflow(store, model, step):
+    """With a step, and a map whose runs have subagents."""
+    helper = Agent(name="helper", client=model)
+    lead = Agent(name="lead", tools=[helper.as_tool()], client=model)
+    with workflow("flow", store=store) as flow:
+        return [run.text for run in lead.map(flow.step("topics", step))]
+
+
+def lead_and_helper(request):
+    return "Found." if request.prompt == "Look" else "Led." if request.turn > 1 else call("helper", task="Look")
+
+
+def dump(db):
+    """Python's own `iterdump` cannot restore a full-text index. Rows go in before triggers exist."""
+    for name in ("application_id", "user_version"):
+        yield f"PRAGMA {name} = {db.execute(f'PRAGMA {name}').fetchone()[0]};"
+    query = "SELECT name, type, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT GLOB 'search_*'"
+    for name, kind, sql in db.execute(f"{query} ORDER BY type != 'table'").fetchall():
+        yield f"{sql};"
+        if kind == "table":
+            columns = ["rowid"] * (name == "search") + [row[1] for row in db.execute(f"PRAGMA table_info({name})")]
+            for row in db.execute(f"SELECT {', '.join(columns)} FROM {name}"):
+                target = "search (rowid, terms)" if name == "search" else name
+                yield f"INSERT INTO {target} VALUES ({', '.join(map(_literal, row))});"
+
+
+def _literal(value):
+    if isinstance(value, bytes):
+        return f"CAST({_literal(value.decode())} AS BLOB)"
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    return "NULL" if value is None else repr(value)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(fill(store := Path(folder) / "runs.db"))
+        with ScriptedModel(lead_and_helper) as model:
+            run_workflow(store, model, lambda: ["tea", "coffee"])
+        fill_long_run(store)
+        open_store(store).index()
         with closing(sqlite3.connect(store)) as db:
-            pragmas = {name: db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")}
-            lines = [*(f"PRAGMA {name} = {value};" for name, value in pragmas.items()), *db.iterdump()]
+            lines = list(dump(db))
     FOLDER.mkdir(exist_ok=True)
     with (FOLDER / f"{len(schema.MIGRATIONS)}.sql").open("x", encoding="utf-8") as file:
-        file.writelines(f"{_readable(line)}\n" for line in lines)
-
-
-def _readable(line):
-    def as_text(match):
-        text = bytes.fromhex(match[1]).decode().replace("'", "''")
-        return f"CAST('{text}' AS BLOB)"
-
-    return re.sub(r"\bX'([0-9A-F]+)'", as_text, line)
+        file.writelines(f"{line}\n" for line in lines)
 
 
 if __name__ == "__main__":
