@@ -71,6 +71,7 @@ class Temporal:
         command = [
             *("temporal", "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(self.port)),
             *("--db-filename", self.database, "--sqlite-pragma", "journal_mode=WAL"),
+            *("--sqlite-pragma", "synchronous=NORMAL"),
             *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
         ]
         with ExitStack() as stack:

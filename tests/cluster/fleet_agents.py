@@ -6,6 +6,7 @@ A prompt is a plan: a JSON list with what the model does in each turn. `follow_p
 import asyncio
 import json
 import os
+import random
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -46,16 +47,16 @@ class Fact(NamedTuple):
 
 def facts(fleet, kind, key=None):
     lines = ledger.read_bytes().split(b"\n")[:-1] if (ledger := fleet.folder / "ledger").exists() else []
-    every = (Fact(*json.loads(line)) for line in lines)
-    return [fact for fact in every if fact.kind == kind and key in (None, fact.key)]
+    start = json.dumps([kind] if key is None else [kind, key])[:-1].encode()
+    return [Fact(*json.loads(line)) for line in lines if line.startswith(start)]
 
 
 async def _act(kind, key):
-    """A key that begins with "slow" is done once a file of that name exists."""
+    """It lasts while the file "jam" exists. With a key that begins with "slow", it waits for a file of that name."""
     record(kind, key)
-    await asyncio.sleep(float(os.environ.get("TOOL_SECONDS", 0)))
-    while key.startswith("slow") and not Path(key).exists():
-        await asyncio.sleep(0.02)
+    while Path("jam").exists() or (key.startswith("slow") and not Path(key).exists()):
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(random.uniform(0, float(os.environ.get("TOOL_SECONDS", 0))))
     return f"{kind} {key}"
 
 

@@ -2,12 +2,12 @@
 
 import http.client
 import os
+import random
 import signal
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 
 import pytest
 from fleet import Refused, eventually
@@ -20,10 +20,11 @@ RUNS = int(os.environ.get("CHAOS_RUNS", 300))
 
 
 def plan_of(number):
-    """Each effect has a key of its own. Every seventh payment is to be denied."""
-    child = [("note", f"{number} child's note"), ("pay", f"{number} child's payment")]
-    payment = f"{number} {'denied' if number % 7 == 0 else 'payment'}"
-    return plan(("note", f"{number} first note"), ("clerk", child), ("pay", payment), ("note", f"{number} last note"))
+    """Each effect has a key of its own. Their order varies, so that a fault meets runs in each of them."""
+    order = random.Random(number)
+    child = order.sample([("note", f"{number} child's note"), ("pay", f"{number} child's payment")], 2)
+    payment = ("pay", f"{number} {'to be denied' if number % 7 == 0 else 'payment'}")
+    return plan(*order.sample([("note", f"{number} note"), ("clerk", child), payment], 3), ("note", f"{number} end"))
 
 
 def outage_or_nothing(request):
@@ -47,7 +48,7 @@ class Chaos:
         self.is_over = threading.Event()
 
     def new_worker(self):
-        return self.fleet.worker(DESK, TOOL_SECONDS="0.3")
+        return self.fleet.worker(DESK, TOOL_SECONDS="1")
 
     def submit(self, number):
         def start():
@@ -80,24 +81,36 @@ class Chaos:
         latest = {fact.key: fact for fact in comings}
         return [run_id for run_id, fact in latest.items() if (fact.kind, fact.pid) == ("took", worker.pid)]
 
+    def pile_up(self, numbers):
+        """However slow this machine is, a fault then meets many runs, each in the middle of an effect."""
+        (self.fleet.folder / "jam").touch()
+        for number in numbers:
+            self.submit(number)
+        eventually(lambda: sum(len(self.held_by(worker)) for worker in self.workers) >= len(numbers), "a pile of runs")
+
+    def unjam(self):
+        (self.fleet.folder / "jam").unlink()
+
     def strike(self, how, number):
         """Signal the busiest worker, and wait until others have all its runs."""
-        eventually(lambda: any(map(self.held_by, self.workers)), "a worker to be busy")
         victim = max(self.workers, key=lambda worker: len(self.held_by(worker)))
         victim.send_signal(number)
-        struck_at = time.time()
+        struck_at, orphans = time.time(), self.held_by(victim)
+        self.unjam()
         if number == signal.SIGKILL:
             self.workers[self.workers.index(victim)] = self.new_worker()
-        orphans = self.held_by(victim)
         for run_id in orphans:
-
-            def taken(run_id=run_id):
-                return [fact.at for fact in facts(self.fleet, "took", run_id) if fact.at > struck_at]
-
-            # The signal may have come between a run's last commit and the hook that says so.
-            eventually(lambda run_id=run_id: taken() or self.fleet.get(run_id)["status"] == "done", "a takeover")
-            self.takeovers[how] += [at - struck_at for at in taken()[:1]]
+            self.takeovers[how] += self.seconds_to_take_over(run_id, victim, struck_at)
         return victim
+
+    def seconds_to_take_over(self, run_id, victim, since):
+        def taken():
+            later = [fact for fact in facts(self.fleet, "took", run_id) if fact.at > since and fact.pid != victim.pid]
+            return [fact.at - since for fact in later[:1]]
+
+        # The signal may have come between the run's last commit and the hook that says so.
+        eventually(lambda: taken() or self.fleet.get(run_id)["status"] == "done", "a takeover")
+        return taken()
 
     def kill_a_worker(self):
         self.strike("killed", signal.SIGKILL)
@@ -106,9 +119,11 @@ class Chaos:
         self.strike("frozen", signal.SIGSTOP).send_signal(signal.SIGCONT)
 
     def crash_postgres(self):
+        self.unjam()
         self.postgres.restart("immediate")
 
     def kill_the_service(self):
+        self.unjam()
         self.service.kill()
         self.service = self.fleet.service(DESK)
 
@@ -126,8 +141,9 @@ def test_no_accepted_run_is_lost_and_no_effect_is_repeated(deploy, postgres, cap
         try:
             for wave, fault in enumerate(faults):
                 numbers = range(wave, RUNS, len(faults))
-                submitting = clients.map(chaos.submit, numbers)
-                list(islice(submitting, len(numbers) // 2))  # The fault comes in the middle of its wave.
+                list(clients.map(chaos.submit, numbers[0::3]))
+                chaos.pile_up(numbers[1::3])
+                submitting = clients.map(chaos.submit, numbers[2::3])
                 fault()
                 list(submitting)
             eventually(lambda: deciding.done() or not (chaos.listed("running") or chaos.listed("waiting")), seconds=400)
@@ -145,13 +161,16 @@ def test_no_accepted_run_is_lost_and_no_effect_is_repeated(deploy, postgres, cap
     assert [key for key, times in effects.items() if times > 1] == []
     calls = [call for tree in trees for run in tree for turn in run.turns for call in turn.calls if not call.child]
     assert len(calls) == 5 * RUNS
+    cut = Counter()
     for call in calls:
         key = call.input["key"]
-        was_cut = call.outcome == "unknown" or any(decision.verdict == "settled" for decision in call.decisions)
-        assert was_cut or (call.outcome, effects[key]) == (("denied", 0) if key.endswith("denied") else ("ok", 1)), call
+        if call.outcome == "unknown" or any(decision.verdict == "settled" for decision in call.decisions):
+            cut[call.name] += 1
+        else:
+            assert (call.outcome, effects[key]) == (("denied", 0) if key.endswith("denied") else ("ok", 1)), call
         assert call.name != "pay" or not effects[key] or key in chaos.approved
     with capsys.disabled():
-        print(f"\n{RUNS} runs, {len(effects)} effects, outcomes {dict(Counter(call.outcome for call in calls))}")
+        print(f"\n{RUNS} runs and {len(effects)} effects; {cut['note']} writes and {cut['pay']} payments were cut off")
         for how, seconds in chaos.takeovers.items():
             assert seconds
             print(f"{len(seconds)} runs of {how} workers were taken over in {min(seconds):.1f} to {max(seconds):.1f} s")

@@ -1,8 +1,12 @@
 """Where the parts of a cluster find each other."""
 
+import logging
+from functools import cache
+
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from goppi.core.errors import SetupError
@@ -38,8 +42,15 @@ async def connect(address: str, namespace: str | None) -> Client:
         raise SetupError(f"Temporal's client configuration cannot be used: {error}") from None
     config["target_host"], config["namespace"] = address, namespace or config.get("namespace") or "default"
     try:
-        client = await Client.connect(**config)
+        client = await Client.connect(**config, runtime=_runtime())
         await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
     except (RuntimeError, ValueError, RPCError) as error:
         raise SetupError(f"Cannot use Temporal at {address}: {error}") from None
     return client
+
+
+@cache
+def _runtime() -> Runtime:
+    """Temporal's core would otherwise print past the log, and in colour."""
+    forwarded = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio")))
+    return Runtime(telemetry=TelemetryConfig(logging=forwarded))

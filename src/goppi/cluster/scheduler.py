@@ -6,7 +6,6 @@ import math
 import time
 from contextlib import AbstractContextManager, ExitStack, suppress
 from datetime import timedelta
-from typing import NamedTuple
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -18,25 +17,14 @@ from goppi.cluster import news, places
 from goppi.cluster.workflow import TASK_TIMEOUT, WAKE, WORKFLOW
 from goppi.core.errors import StoreError
 from goppi.service.runner import Runner
-from goppi.service.scheduling import OnNews
+from goppi.service.scheduling import News, OnNews
 
 log = logging.getLogger("goppi")
 _SWEEP_SECONDS = 1
-_MOST_IN_A_SWEEP = 100
-_LONGEST_PAUSE = 16  # Seconds between reminders of a run that stays due, as in a long queue.
+_MOST_IN_A_SWEEP = 25  # So that the sweep never adds much to the load of a Temporal that is behind.
+_REMIND_SECONDS = 15  # For a run that stays due, as in a long queue.
 _WARN_AGAIN_SECONDS = 60
 _RPC_TIMEOUT = timedelta(seconds=5)
-
-
-class _Reminder(NamedTuple):
-    at: float
-    pause: float
-
-    def next(self) -> "_Reminder":
-        return _Reminder(time.monotonic() + self.pause, min(2 * self.pause, _LONGEST_PAUSE))
-
-
-_AT_ONCE = _Reminder(-math.inf, _SWEEP_SECONDS)
 
 
 class TemporalScheduler:
@@ -48,7 +36,7 @@ class TemporalScheduler:
 
     def __init__(self, address: str, *, namespace: str | None = None) -> None:
         self._address, self._namespace = address, namespace
-        self._reminders: dict[str, _Reminder] = {}
+        self._told: dict[str, float] = {}  # When Temporal was told of each run that no worker has had since.
         self._warned: dict[str, float] = {}
         self._telling: set[asyncio.Task[None]] = set()
         self._started = ExitStack()
@@ -57,7 +45,7 @@ class TemporalScheduler:
     async def start(self, runner: Runner) -> None:
         self._runner, self._store = runner, places.shared(runner.store)
         self._client = await places.connect(self._address, self._namespace)
-        self._started.enter_context(news.receiving(self._store, runner.feed.publish))
+        self._started.enter_context(news.receiving(self._store, self._hear))
         self._started.callback(asyncio.create_task(self._keep_sweeping()).cancel)
 
     async def drain(self, seconds: float) -> None:
@@ -67,8 +55,7 @@ class TemporalScheduler:
 
     async def schedule(self, run_id: str, agent: str) -> None:
         self._queued += 1
-        self._reminders[run_id] = _AT_ONCE.next()
-        task = asyncio.create_task(self._tell(run_id, agent, WAKE))  # The caller need not wait for Temporal.
+        task = asyncio.create_task(self._tell(run_id, agent))  # The caller need not wait for Temporal.
         self._telling.add(task)
         task.add_done_callback(self._telling.discard)
 
@@ -81,8 +68,13 @@ class TemporalScheduler:
     def listening(self, run_id: str, on_news: OnNews) -> AbstractContextManager[object]:
         return self._runner.feed.listening(run_id, on_news)
 
-    async def _tell(self, run_id: str, agent: str, signal: str | None) -> None:
-        """Without a signal, this adds nothing to the history of a workflow that is open."""
+    def _hear(self, run_id: str, heard: News) -> None:
+        self._told.pop(run_id, None)
+        self._runner.feed.publish(run_id, heard)
+
+    async def _tell(self, run_id: str, agent: str, *, reminder: bool = False) -> None:
+        """A reminder has no signal, and so adds nothing to the history of a workflow that is open."""
+        self._told[run_id] = time.monotonic()
         queue = places.task_queue(self._store, agent)
         try:
             await self._client.start_workflow(
@@ -92,10 +84,11 @@ class TemporalScheduler:
                 task_queue=queue,
                 task_timeout=TASK_TIMEOUT,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal=signal,
+                start_signal=None if reminder else WAKE,
                 rpc_timeout=_RPC_TIMEOUT,
             )
         except RPCError as error:
+            self._told.pop(run_id, None)
             if self._may_warn("temporal"):
                 log.warning("Temporal takes no runs just now (%s). They are stored, and go on once it does.", error)
 
@@ -109,15 +102,14 @@ class TemporalScheduler:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        due, now = dict(await self._runner.due()), time.monotonic()
-        kept = {run_id: reminder for run_id, reminder in self._reminders.items() if run_id in due or reminder.at > now}
-        self._queued, self._reminders = len(due), dict.fromkeys(due, _AT_ONCE) | kept
-        reminders = self._reminders
-        overdue = sorted((run_id for run_id in due if reminders[run_id].at <= now), key=reminders.__getitem__)
-        for run_id in (overdue := overdue[:_MOST_IN_A_SWEEP]):
-            reminders[run_id] = reminders[run_id].next()
-        await asyncio.gather(*(self._tell(run_id, due[run_id], None) for run_id in overdue))
-        for agent in {due[run_id] for run_id in overdue if reminders[run_id].pause == _LONGEST_PAUSE}:
+        due, long_ago = dict(await self._runner.due()), time.monotonic() - _REMIND_SECONDS
+        self._queued = len(due)
+        self._told = told = {run_id: at for run_id, at in self._told.items() if run_id in due or at > long_ago}
+        untold = [run_id for run_id in due if run_id not in told]
+        stale = sorted((run_id for run_id, at in told.items() if at <= long_ago), key=told.__getitem__)
+        chosen = (untold + stale)[:_MOST_IN_A_SWEEP]
+        await asyncio.gather(*(self._tell(run_id, due[run_id], reminder=run_id in told) for run_id in chosen))
+        for agent in {due[run_id] for run_id in stale}:
             if self._may_warn(f"agent {agent}") and not await self._has_workers(agent):
                 log.warning("No worker serves the agent %s, so its runs stay queued. Start `goppi worker`.", agent)
 

@@ -19,6 +19,7 @@ from goppi.store.base import fence
 
 log = logging.getLogger("goppi")
 _HEARTBEAT = timedelta(seconds=2)
+_WORKFLOW_TASKS = 4  # With many, a slow server lets them all time out, and doing them again keeps it slow.
 _AT_ONCE = timedelta(milliseconds=100)
 
 
@@ -71,6 +72,7 @@ def _worker(client: Client, runner: Runner, agent: str, concurrency: int, drain_
         # A frozen worker swallows one task for each of its open polls, and each that is routed to its cache.
         max_concurrent_activity_task_polls=1,
         max_cached_workflows=0,
+        max_concurrent_workflow_tasks=_WORKFLOW_TASKS,
         max_heartbeat_throttle_interval=_HEARTBEAT,
         graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
     )
