@@ -39,9 +39,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Each benchmark makes the venvs that it needs. See `--help` for a shorter run.
-bench: | $(BIN)/python
-	$(BIN)/python -m bench.resume
-	$(BIN)/python -m bench.speed
+BENCHMARKS ?= speed matrix startup resume bill faults teams scaling large_store pages service cluster
+bench: $(VENV)/.dev programs
+	@missed=; for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || missed="$$missed $$name"; done; \
+	test -z "$$missed" || { echo "Missed a target or failed:$$missed" >&2; exit 1; }
 
 programs:
 	@scripts/programs.sh $(VENV)/programs bubblewrap postgresql temporalio-cli

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from goppi.cli import deciding, looking, running
+from goppi.cli import copying, deciding, evaluating, looking, reporting, running, serving, viewing, working
 from goppi.cli.terminal import say
 
 app = typer.Typer(
@@ -34,7 +34,9 @@ def _common(
 
 for command in (
     *(running.demo, running.run, running.chat, running.resume, running.fork),
-    *(looking.runs, looking.show, looking.audit),
-    *(deciding.approve, deciding.deny, deciding.settle, deciding.cancel, deciding.prune),
+    *(looking.runs, looking.show, looking.audit, viewing.ui),
+    *(deciding.approve, deciding.deny, deciding.settle, deciding.cancel),
+    *(reporting.cost, reporting.check, reporting.export, evaluating.case, evaluating.evaluate),
+    *(serving.serve, working.worker, copying.copy, deciding.prune),
 ):
-    app.command()(command)
+    app.command("eval" if command is evaluating.evaluate else None)(command)
