@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
@@ -20,7 +22,7 @@ def test_nothing_is_shown_or_decided_without_the_token(shop, viewer, stranger):
     agent = shop([call("pay", to="A")])
     agent.run("A secret", run_id="a")
     (form,) = forms_in(viewer().get("/inbox"))
-    for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer "}, {"cookie": "goppi_8000=%ED"}):
+    for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer "}, {"cookie": f"={TOKEN}"}):
         for page in [*PAGES, "/inbox", "/evals", "/result?id=a&digest=b", "/nowhere"]:
             response = stranger.get(page, headers=headers)
             assert response.status_code == 401 and "secret" not in response.text
@@ -30,11 +32,22 @@ def test_nothing_is_shown_or_decided_without_the_token(shop, viewer, stranger):
 
 def test_a_token_moves_from_the_address_into_a_cookie(stranger):
     assert stranger.get("/?token=틀림").status_code == stranger.get("/?token=").status_code == 401
-    response = stranger.get(f"/spend?days=7&token={TOKEN}", follow_redirects=False)
-    assert response.headers["location"] == "./spend?days=7"
-    assert {"HttpOnly", "SameSite=strict"} <= set(response.headers["set-cookie"].split("; "))
-    assert stranger.get("/inbox").status_code == 200
-    assert stranger.post("/sign-out").status_code == 401
+    response = stranger.get(f"/spend?days=7&token={TOKEN}")
+    assert re.fullmatch(r"/~\w{24}/spend\?days=7", response.url.raw_path.decode())
+    assert {"HttpOnly", "SameSite=strict"} <= set(response.history[-1].headers["set-cookie"].split("; "))
+    assert [stranger.get(url).status_code for url in (response.url.join("inbox"), "/inbox")] == [200, 401]
+    assert stranger.post(response.url.join("sign-out")).status_code == 401
+
+
+def test_a_link_cannot_choose_the_folder_that_the_cookie_is_kept_to(stranger):
+    known = f"/~{'0' * 24}/"
+    asked = stranger.get(f"{known}inbox")
+    entrance = asked.url.join(re.search('action="(.*?)"', asked.text)[1])
+    assert stranger.post(entrance, data={"token": TOKEN, "then": "inbox"}).status_code == 200
+    assert stranger.get(f"{known}?token={TOKEN}").status_code == 200
+    assert stranger.post("/sign-in", data={"token": TOKEN}).status_code == 401
+    paths = {cookie.path for cookie in stranger.cookies.jar}
+    assert len(paths) == 2 and all(re.fullmatch(r"/~\w{24}", path) and path not in known for path in paths)
 
 
 def test_signing_in_never_leads_to_another_site(stranger):
@@ -107,4 +120,5 @@ def test_it_works_under_a_prefix_of_another_app_with_an_async_who(shop):
     client = TestClient(app, "http://ops.test")
     listed = client.get(f"/ops/ui/?token={TOKEN}")
     assert "a/../b?c#d &한 done" in text_of(client.get(listed.url.join(links_in(listed, "run")[0])))
-    assert [cookie.path for cookie in client.cookies.jar] == ["/ops/ui"]
+    assert [cookie.path for cookie in client.cookies.jar] == [listed.url.path.rstrip("/")]
+    assert listed.url.path.startswith("/ops/ui/~")

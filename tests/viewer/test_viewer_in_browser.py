@@ -4,13 +4,14 @@ import os
 import shutil
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse
 from playwright.sync_api import expect, sync_playwright
 from sample_runs import HOSTILE, SHOWN, TOKEN, TOOLS, blow_up, store
@@ -35,34 +36,46 @@ def browser():
         browser.close()
 
 
+@contextmanager
+def served(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/ui/"
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
 @pytest.fixture
 def address(_own_folder):
     """Under a prefix, beside a page that plays another site when it is reached as `localhost`."""
     app = FastAPI()
     app.mount("/ui", create_viewer(store(), who=with_token(TOKEN)))
     app.get("/other")(lambda html: HTMLResponse(html))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/ui/"
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
+    with served(app) as address:
         yield address
-        server.should_exit = True
-        thread.join()
 
 
 @pytest.fixture
 def page(browser, address):
     """Signed in. The test fails on a script's error, a breach of the policy, or a request to anywhere else."""
     faults, ours = [], (address.removesuffix("ui/"), "http://localhost:", "file:")
-    with closing(browser.new_context(base_url=address, timezone_id="Asia/Seoul", locale="ko-KR")) as context:
+    with closing(browser.new_context(timezone_id="Asia/Seoul", locale="ko-KR")) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
-        page.goto(f"./?token={TOKEN}")
+        page.goto(f"{address}?token={TOKEN}")
         yield page
     assert not faults
+
+
+def go(page, link):
+    page.goto(urljoin(page.url, link))
 
 
 def test_from_a_bad_run_to_its_costly_turn_and_the_request_that_was_sent(shop, page):
@@ -94,9 +107,9 @@ def test_hostile_text_stays_text_on_every_page_and_in_the_file(shop, page):
     Path("run.html").write_text(as_file(store(), printable), encoding="utf-8")
     page.reload()
     query = page.get_by_role("link", name=printable).get_attribute("href").partition("?")[2]
-    served = ["./", "inbox", "spend", f"run?{query}", f"turn?{query}&n=1", f"compare?{query}&id=other"]
-    for each in [*served, f"./?q={query[3:]}", Path("run.html").resolve().as_uri()]:
-        page.goto(each)
+    pages = ["./", "inbox", "spend", f"run?{query}", f"turn?{query}&n=1", f"compare?{query}&id=other"]
+    for each in [*pages, f"./?q={query[3:]}", Path("run.html").resolve().as_uri()]:
+        go(page, each)
         assert SHOWN in page.locator("main").text_content(), each
         assert page.evaluate("[window.broken, document.scripts.length, document.images.length]") == [None, 1, 0]
     expect(page.locator(".card").first).to_have_css(
@@ -107,7 +120,7 @@ def test_hostile_text_stays_text_on_every_page_and_in_the_file(shop, page):
 def test_a_call_is_found_and_denied_with_the_keyboard_alone(shop, page):
     agent = shop([call("logs", lines=2), call("pay", to="김"), "Not paid."])
     run = agent.run("환불")
-    page.goto("spend")
+    go(page, "spend")
     page.keyboard.press("/")
     expect(page.get_by_role("searchbox")).to_be_focused()
     page.keyboard.type("logs")
@@ -161,7 +174,7 @@ def test_a_run_is_followed_live_and_approved(shop, page):
 def test_the_inbox_never_moves_under_an_approver(shop, page):
     agent = shop([call("pay", to="first"), call("pay", to="second")])
     agent.run("Go")
-    page.goto("inbox")
+    go(page, "inbox")
     agent.run("Go")
     expect(page.get_by_role("status")).to_contain_text("has changed")
     expect(page.locator(".arguments q")).to_have_text(["first"])
@@ -170,8 +183,9 @@ def test_the_inbox_never_moves_under_an_approver(shop, page):
 def test_a_form_on_another_site_decides_nothing(shop, page, address):
     agent = shop([call("pay", to="A")])
     run = agent.run("Go")
-    page.goto("inbox")
-    form = page.locator("form.decision").evaluate("form => form.outerHTML").replace("./decide", f"{address}decide")
+    go(page, "inbox")
+    form = page.locator("form.decision").evaluate("form => form.outerHTML")
+    form = form.replace("./decide", urljoin(page.url, "decide"))
     page.goto(address.replace("127.0.0.1", "localhost").replace("ui/", "other?html="))
     page.set_content(form.replace("disabled", ""))
     page.get_by_role("button", name="Approve").click()
@@ -179,6 +193,34 @@ def test_a_form_on_another_site_decides_nothing(shop, page, address):
     assert agent.get(run.id).pending
     page.get_by_role("link", name="Continue").click()
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
+
+
+def test_a_server_on_another_port_gets_no_cookie(page):
+    other, seen = FastAPI(), []
+
+    @other.get("/{path:path}")
+    def note(request: Request):
+        seen.append(request.headers.get("cookie"))
+
+    with served(other) as elsewhere, closing(page.context.new_page()) as tab:
+        for path in ("/", "/ui", "/ui/", "/ui/inbox", "/ui/~/"):
+            tab.goto(urljoin(elsewhere, path))
+    assert len(seen) >= 5 and not any(seen)
+    assert [cookie["value"] for cookie in page.context.cookies()] == [TOKEN]
+
+
+def test_a_link_without_ones_own_folder_needs_no_second_sign_in(shop, page, address):
+    shop(["Done."]).run("Go", run_id="a")
+    mine = page.url
+    for folder in ("", f"~{'0' * 24}/"):
+        page.goto(f"{address}{folder}run?id=a#turn-1", wait_until="commit")
+        expect(page).to_have_url(f"{mine}run?id=a#turn-1")
+    page.context.clear_cookies()
+    page.reload()
+    for token, then in (("wrong", "not right"), (TOKEN, "Done.")):
+        page.get_by_label("Token").fill(token)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.locator("main")).to_contain_text(then)
 
 
 def test_pages_fit_a_phone_follow_the_theme_and_give_the_readers_time(shop, page):
@@ -192,7 +234,7 @@ def test_pages_fit_a_phone_follow_the_theme_and_give_the_readers_time(shop, page
         "./",
         f"run?id={run.id}",
     ):
-        page.goto(each)
+        go(page, each)
         assert page.evaluate("document.documentElement.scrollWidth") == 360, each
     in_seoul = datetime.fromtimestamp(run.started_at, timezone(timedelta(hours=9)))
     expect(page.locator(".facts time")).to_have_text(f"{in_seoul:%Y-%m-%d %H:%M:%S}")

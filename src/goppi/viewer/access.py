@@ -1,6 +1,12 @@
-"""Who is looking, and which requests are refused before anyone is asked."""
+"""Who is looking, and which requests are refused before anyone is asked.
+
+A browser sends a cookie to every port of a host, but only below the cookie's path. So each sign-in gets a folder with
+a random name, which holds all the pages and to which the cookie is kept. The server names it, never a link.
+"""
 
 import hmac
+import re
+import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -11,6 +17,7 @@ from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_FOLDER = re.compile(r"/(~[0-9a-f]{24})(?=/[^/]*\Z)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ def token_of(request: Request) -> str | None:
     offered: str | None = getattr(request.state, "offered_token", None)
     if offered is not None:
         return offered or None
-    return bearer.strip() if scheme.lower() == "bearer" else unquote(request.cookies.get(_cookie(request), "")) or None
+    return bearer.strip() if scheme.lower() == "bearer" else _token_in_cookie(request) or None
 
 
 def with_token(token: str, visitor: Visitor | None = None) -> Who:
@@ -58,17 +65,27 @@ def with_ticket(app: ASGIApp, ticket: str, token: str) -> ASGIApp:
     return entrance
 
 
+def leave_folder(request: Request) -> None:
+    """Note the folder that the path has, if any, and route the request as if it had none."""
+    if found := _FOLDER.search(request.scope["path"]):
+        request.state.folder, request.scope["path"] = found[1], _FOLDER.sub("", request.scope["path"])
+
+
+def new_entrance(request: Request) -> str:
+    """Where to sign in next."""
+    return f"{'..' if _cookie(request) else '.'}/~{secrets.token_hex(12)}/sign-in"
+
+
 def remember(request: Request, response: Response, token: str) -> None:
     """An empty token signs out."""
-    # With no path, the browser keeps the cookie to the viewer's own folder, even behind a proxy that renames it.
-    secure = request.url.scheme == "https"
-    response.set_cookie(
-        _cookie(request), quote(token, safe=""), path=None, secure=secure, httponly=True, samesite="strict"
-    )
+    # With no path, the browser keeps the cookie to the request's folder, even behind a proxy that renames the rest.
+    if name := _cookie(request):
+        secure = request.url.scheme == "https"
+        response.set_cookie(name, quote(token, safe=""), path=None, secure=secure, httponly=True, samesite="strict")
 
 
 def has_cookie(request: Request) -> bool:
-    return _cookie(request) in request.cookies
+    return bool(_token_in_cookie(request))
 
 
 def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:
@@ -79,14 +96,17 @@ def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:
 
 
 def is_cross_site(request: Request) -> bool:
-    """Another port of this host counts too: the browser sends it our cookie."""
+    """Another port of this host counts too, though `SameSite` lets its requests carry our cookie."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
 
 
-def _cookie(request: Request) -> str:
-    """Cookies know nothing of ports, and two viewers may run side by side."""
-    port = request.headers.get("host", "").rpartition(":")[2]
-    return f"goppi_{port}" if port.isdecimal() else "goppi"
+def _token_in_cookie(request: Request) -> str:
+    return unquote(request.cookies.get(name, "")) if (name := _cookie(request)) else ""
+
+
+def _cookie(request: Request) -> str | None:
+    """It has the folder's name, so that another port cannot set one in its place. Outside a folder there is none."""
+    return getattr(request.state, "folder", None)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from http import HTTPStatus
 from typing import Annotated
+from urllib.parse import urlencode
 
 from fastapi import FastAPI, Form, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -64,7 +65,7 @@ def create_viewer(
     async def sign_in(request: Request, token: Annotated[str, Form()], then: Annotated[str, Form()] = "") -> Response:
         request.state.offered_token = token = token.strip()
         if not await visitor_of(request):
-            return _refusal(401, "That token is not right.", asks_for_token=True, then=then)
+            return _refusal(401, "That token is not right.", entrance=access.new_entrance(request), then=then)
         access.remember(request, response := RedirectResponse(f"./{then}", 303), token)
         return response
 
@@ -76,20 +77,24 @@ def create_viewer(
     async def admit(request: Request, call_next: _Next) -> Response:
         if access.is_foreign_host(request, hosts):
             return _refusal(403, "The viewer does not answer to this host name.")
+        access.leave_folder(request)
         is_post, page = request.method == "POST", request.scope["path"].rpartition("/")[2]
         query = request.url.remove_query_params("token").query
-        here = "" if is_post else f"{page}?{query}" if query else page
+        here = "" if is_post or page == "sign-in" else f"{page}?{query}" if query else page
         if access.is_cross_site(request):
             return _refusal(403, "Another site sent you here, so the request was refused.", then=here)
         length = request.headers.get("content-length", "")
         if is_post and not (length.isdecimal() and int(length) <= _MOST_FORM_BYTES):
             return _refusal(413, f"A form must state its length, of at most {_MOST_FORM_BYTES:,} bytes.")
         if not is_post and "token" in request.query_params:  # Into the cookie, and out of the address bar.
-            return await sign_in(request, request.query_params["token"], here)
-        if page not in ("sign-in", "sign-out"):
+            token = request.query_params["token"]
+            if page == "sign-in":
+                return await sign_in(request, token, request.query_params.get("then", ""))
+            return RedirectResponse(f"{access.new_entrance(request)}?{urlencode({'token': token, 'then': here})}", 303)
+        if not (is_post and page in ("sign-in", "sign-out")):
             if not (visitor := await visitor_of(request)):
                 message = "Give your token. That of `goppi ui` is in the address that it printed."
-                return _refusal(401, message, asks_for_token=True, then=here)
+                return _refusal(401, message, entrance=access.new_entrance(request), then=here)
             request.state.visit = Visit(request, visitor, opened, on_decided, hint)
         return await call_next(request)
 

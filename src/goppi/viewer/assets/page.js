@@ -75,5 +75,15 @@ async function follow() {
   }
 }
 
+// The cookie is kept to one folder, which a bookmark or a colleague's link does not have. Storage is kept to our port.
+function findFolder() {
+  const [, base, folder, page] = location.pathname.match(/^(.*?\/)(~[0-9a-f]{24}\/)?([^/]*)$/);
+  const key = `goppi ${base}`;
+  if (document.body.hasAttribute("data-signed-in")) localStorage.setItem(key, folder);
+  const mine = document.querySelector("#sign-in") && page !== "sign-in" && localStorage.getItem(key);
+  if (mine && mine !== folder) location.replace(location.origin + base + mine + page + location.search + location.hash);
+}
+
 prepare();
 follow();
+findFolder();
