@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, Generic, Self, TypeAlias, TypedDict, Unpack
 
 from typing_extensions import TypeVar
@@ -25,12 +24,13 @@ from goppi.runtime import blocking, control, fanout
 from goppi.runtime.builtins import BuiltIn
 from goppi.runtime.children import Subagent
 from goppi.runtime.definition import Definition, define
-from goppi.runtime.groups import Group, open_group
+from goppi.runtime.groups import Group, busy
 from goppi.runtime.hooks import HookChain
+from goppi.runtime.maps import Map
 from goppi.runtime.opening import Engine, Occasion, Task, new_id
 from goppi.runtime.scope import OnEvent, Scope, check_listener
 from goppi.runtime.threads import in_thread
-from goppi.runtime.workflows import current_workflow
+from goppi.runtime.workflows import current_workflow, refuse_stragglers
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store import trees
 from goppi.store.base import Store
@@ -161,17 +161,19 @@ class Agent(Generic[Output]):
         check_listener(on_event)
         task, occasion = _task(prompt, options), Occasion(options.get("deps"), on_event)
         engine, group = await self._engine()
-        return _unless_unfinished(
-            await (engine.start_in(group, task, occasion) if group else engine.start(task, occasion))
-        )
+        with busy(group):
+            run = await (engine.start_in(group, task, occasion) if group else engine.start(task, occasion))
+        return _unless_unfinished(run)
 
     async def aresume(
         self, run_id: str, *, limits: Limits | None = None, deps: Any = None, on_event: OnEvent | None = None
     ) -> Run[Output]:
         check_listener(on_event)
+        _check_limits(limits)
         engine, group = await self._engine()
         occasion = Occasion(deps, on_event, limits.given if limits else {}, group.node if group else None)
-        return _unless_unfinished(await engine.resume(run_id, occasion))
+        with busy(group):
+            return _unless_unfinished(await engine.resume(run_id, occasion))
 
     async def afork(
         self, run_id: str, turn: int, prompt: Prompt | None = None, *, deps: Any = None, on_event: OnEvent | None = None
@@ -179,8 +181,8 @@ class Agent(Generic[Output]):
         check_listener(on_event)
         blocks = [] if prompt is None else prompt_blocks(prompt)
         engine, group = await self._engine()
-        occasion = Occasion(deps, on_event, parent=group.node if group else None)
-        return _unless_unfinished(await engine.fork(run_id, turn, blocks, occasion))
+        with busy(group):
+            return _unless_unfinished(await engine.fork(run_id, turn, blocks, Occasion(deps, on_event), group))
 
     async def asubmit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
         task, (engine, group) = _task(prompt, options), await self._engine()
@@ -192,25 +194,10 @@ class Agent(Generic[Output]):
         self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], **options: Unpack[MapOptions]
     ) -> list[Run[Output]]:
         rest: Any = dict(options)
-        map_id, limits = rest.pop("run_id", None), rest.pop("limits", None) or Limits(usd=None)
-        if isinstance(prompts, str | bytes | dict) or not isinstance(prompts, Iterable | AsyncIterable):
-            raise SetupError(f"map() takes many prompts, not one {type(prompts).__name__}")
-        if not isinstance(limits, Limits):
-            raise SetupError(f"limits={limits!r:.80}: give a Limits")
-        if type(concurrency := rest.pop("concurrency", fanout.CONCURRENCY)) is not int or concurrency < 1:
-            raise SetupError(f"concurrency={concurrency!r}: give a whole number above zero")
-        shared, occasion = _task("-", rest | {"run_id": map_id}), Occasion(rest.get("deps"))
-        engine, outer = await self._engine()
-        map_id = map_id or (f"{outer.run_id}.{outer.key('map', self.name)}" if outer else new_id("map"))
-        parent = outer.node if outer else None
-        async with open_group(engine.writer, map_id, "map", self.name, limits, parent, shared.owner) as group:
-
-            async def run_one(prompt: Prompt) -> Run[Output]:
-                return await engine.start_in(
-                    group, replace(shared, prompt=prompt_blocks(prompt), run_id=None), occasion
-                )
-
-            return await fanout.fan_out(group, prompts, run_one, concurrency)
+        _check_limits(limits := rest.pop("limits", None))
+        concurrency = rest.pop("concurrency", fanout.CONCURRENCY)
+        job = Map(prompts, _task("-", rest), limits, concurrency)
+        return await job.run(*await self._engine(), Occasion(rest.get("deps")))
 
     def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         return blocking.aiterate(lambda on_event: self.arun(prompt, on_event=on_event, **options))
@@ -370,6 +357,8 @@ class Agent(Generic[Output]):
             transport = self._transport = self._transport or connect(*route)
         definition = self._definition or await in_thread(self._define)
         writer, group = (parent.journal.writer, None) if parent else await self._place()
+        if not parent:
+            refuse_stragglers()
         retries = options["retries"] or (parent.retries if parent else _RETRIES)
         return Engine(
             self.name, definition, self.limits, self._hooks, retries, options["rates"],
@@ -390,6 +379,11 @@ def _task(prompt: Prompt, options: RunOptions) -> Task:
     context = well_formed(context) if context and context.strip() else None
     after = after.id if isinstance(after, Run) else after
     return Task(prompt_blocks(prompt), run_id, after, context, well_formed(owner))
+
+
+def _check_limits(limits: object) -> None:
+    if not isinstance(limits, Limits | None):
+        raise SetupError(f"limits={limits!r:.80}: give a Limits")
 
 
 def _unless_unfinished(run: Run[Output]) -> Run[Output]:

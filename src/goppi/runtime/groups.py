@@ -1,10 +1,18 @@
 """A map or a workflow: a run that asks no model, and holds one cap and one trace for its children."""
 
 import asyncio
+import concurrent.futures
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from dataclasses import replace
 
 from goppi.core import steps
 from goppi.core.entries import Kind, Resumed, Started, Status
@@ -12,9 +20,10 @@ from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import RunError, is_eval
 from goppi.core.steps import Finish
-from goppi.core.values import Json, digest
+from goppi.core.values import Json
 from goppi.runtime import loop
 from goppi.runtime.journal import Journal, open_journal
+from goppi.runtime.matching import Keys
 from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import Node
 from goppi.runtime.writer import Writer
@@ -26,17 +35,31 @@ class Group:
     def __init__(self, node: Node) -> None:
         self.node, self.writer, self.run_id = node, node.journal.writer, node.journal.run_id
         self.finish: Finish | None = None  # How it ends, unless it is halted or waits.
-        self._occurrences: Counter[str] = Counter()
+        self.keys = Keys(self.run_id)
+        self.limits_for_each: Json = {}  # Dollars and seconds cap the whole. Turns and tokens are for each run.
+        self._work: set[concurrent.futures.Future[None]] = set()
 
-    def key(self, *input: object) -> str:
-        """The same for the same input when the group runs again. Equal inputs are told apart by their order."""
-        self._occurrences[same := digest(input)] += 1
-        return digest([same, self._occurrences[same]])[:16]
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._work.add(finished := concurrent.futures.Future[None]())
+        try:
+            yield
+        finally:
+            self._work.discard(finished)
+            finished.set_result(None)
 
-    def limits_for_each(self) -> Json:
-        """Dollars and seconds cap the whole. Turns and tokens have a meaning only for each run."""
-        given = self.node.journal.state.limits.given
-        return {name: given[name] for name in ("turns", "tokens") if given.get(name)}
+    async def idle(self) -> None:
+        while work := self._work.copy():
+            await asyncio.wait([asyncio.wrap_future(finished) for finished in work])
+
+    def raise_if_halted(self) -> None:
+        if halt := self.node.halted():
+            run = self.node.journal.state.snapshot()
+            raise RunError(replace(run, status=halt.status, reason=halt.reason, detail=halt.detail))
+
+
+def busy(group: Group | None) -> AbstractContextManager[None]:
+    return group.busy() if group else nullcontext()
 
 
 @asynccontextmanager
@@ -45,18 +68,21 @@ async def open_group(
 ) -> AsyncIterator[Group]:
     """Begin the group, or go on with it under today's limits."""
     whole = {"turns": None, "tokens": None, "usd": limits.usd, "seconds": limits.seconds} | limits.given
+    above = parent.journal.run_id if parent else None
     async with open_journal(writer, run_id) as journal:
         try:
             await journal.claim()
         except NotFound:
-            above = parent.journal.run_id if parent else None
             journal.record(Started(time.time(), run_id, name, "", "", whole, [], owner=owner, kind=kind, parent=above))
         else:
             started = journal.state.started
             if (started.kind, started.agent) != (kind, name):
                 raise Conflict(f"The id {run_id} belongs to the {started.kind} {started.agent!r}; use another.")
+            if started.parent not in (None, above):  # It would bring that one's results, or slip out of its cap.
+                raise Conflict(f"The {kind} {run_id} is a part of {started.parent}; run it there, or use another id.")
             journal.record(Resumed(time.time(), whole))
         async with _held(journal, parent) as group:
+            group.limits_for_each = {name: limits.given[name] for name in ("turns", "tokens") if name in limits.given}
             yield group
 
 
@@ -113,20 +139,22 @@ async def _held(journal: Journal, parent: Node | None, *, thorough: bool = True)
                     await cancel_came.wait()
                     cancel_came.clear()
                     await journal.read_inbox()
-        if state.cancelled or state.limits.seconds:
-            node.stop(steps.cancelled(state) if state.cancelled else steps.out_of_time(state))
+        if state.cancelled:
+            node.stop(steps.cancelled(state))
+        elif state.limits.seconds:
+            detail = f"the limit of {state.limits.seconds:g} seconds on {journal.run_id} was reached."
+            node.stop(replace(steps.out_of_time(state), detail=detail))
 
     unwatch, watcher = journal.watch(cancel_came.set), asyncio.create_task(halt_when_due())
     finish = steps.CUT_OFF
     try:
         yield group
         finish = steps.WAITING if node.pending() else group.finish or Finish("done")
-    except RunError as error:
-        run = error.run
-        finish = steps.WAITING if run.status == "waiting" else Finish(run.status, run.reason, run.detail)
-        raise
-    except Exception as error:  # Its message is the user's, and may hold anything.
-        finish = Finish("failed", "error", f"its code raised {type(error).__name__}.")
+    except Exception as error:
+        if isinstance(error, RunError) and (run := error.run).status != "running":
+            finish = steps.WAITING if run.status == "waiting" else Finish(run.status, run.reason, run.detail)
+        else:  # Its message is the user's, and may hold anything.
+            finish = Finish("failed", "error", f"its code raised {type(error).__name__}.")
         raise
     finally:
         unwatch()

@@ -35,7 +35,7 @@ from goppi.runtime.groups import Group
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.journal import Journal, open_journal
 from goppi.runtime.purse import Allowance
-from goppi.runtime.scope import OnEvent, Scope, current_scope, tell
+from goppi.runtime.scope import OnEvent, Scope, tell
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.tree import Node
 from goppi.runtime.writer import Writer
@@ -125,12 +125,13 @@ class Engine:
         definition, matched = self.definition, task.run_id is None
         if matched:
             changeable = [definition.template.digest, task.context] if definition.only_reads else None
-            key = group.key(self.name, task.prompt, task.after, task.owner, changeable)
-            # What a tool starts is no step: a resumed run makes only some of its calls again, in another order.
-            in_a_tool = group.node.journal.state.started.kind == "workflow" and current_scope.get()
-            task = replace(task, run_id=f"{group.run_id}.{os.urandom(8).hex() if in_a_tool else key}")
-        occasion = replace(occasion, parent=group.node, limits=group.limits_for_each())
-        return await self.start(task, occasion, same_context=matched)
+            run_id = group.keys.next_id(self.name, task.prompt, task.after, task.owner, changeable)
+            task = replace(task, run_id=run_id)
+        return await self.start(task, self._within(group, occasion), same_context=matched)
+
+    def _within(self, group: Group, occasion: Occasion) -> Occasion:
+        """Like the group itself, its runs go on under today's limits."""
+        return replace(occasion, parent=group.node, limits=self.limits.to_dict() | group.limits_for_each)
 
     async def start_below(self, parent: Scope, spawned: Spawned) -> Run[Any]:
         assert spawned.input
@@ -145,16 +146,24 @@ class Engine:
         deps = None if self.make_deps else parent.deps
         return await self.start(task, Occasion(deps, parent=parent.node, spawned=spawned))
 
-    async def fork(self, run_id: str, turn: int, prompt: list[Json], occasion: Occasion) -> Run[Any]:
+    async def fork(
+        self, run_id: str, turn: int, prompt: list[Json], occasion: Occasion, group: Group | None = None
+    ) -> Run[Any]:
         stored = await in_thread(self._load_conversation, run_id)
-        length = _length_through(stored, turn, run_id)
+        length, fork_id = _length_through(stored, turn, run_id), None
+        if group:
+            changeable = self.definition.template.digest if self.definition.only_reads else None
+            fork_id = group.keys.next_id("fork", self.name, run_id, turn, prompt, changeable)
+            occasion = self._within(group, occasion)
+            if earlier := await self._existing(fork_id):
+                return await self._take_up(earlier, occasion)
         source = await in_thread(stored.state)
         await in_thread(trees.catch_up, self.writer.store, source)
         if source.started.needs_deps and occasion.deps is None and not self.make_deps:
             raise SetupError(f"Run {run_id} was begun with deps; pass deps= to fork it.")
         state = await in_thread(State, stored.inherited + stored.entries[:length])
         past = sorted(source.repeats.effects)
-        task = Task(self.transport.redact(prompt), owner=source.started.owner, past_effects=past)
+        task = Task(self.transport.redact(prompt), fork_id, owner=source.started.owner, past_effects=past)
         return await self._begin(state, Base(run_id, length, fork=True), task, occasion)
 
     async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:

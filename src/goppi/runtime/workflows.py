@@ -6,19 +6,20 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
 
 from goppi.core.entries import Stepped
-from goppi.core.errors import SetupError
+from goppi.core.errors import Conflict, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run, check_id
 from goppi.core.values import decode, encode, well_formed
 from goppi.runtime import blocking
-from goppi.runtime.groups import Group, open_group
+from goppi.runtime.groups import Group, busy, open_group
+from goppi.runtime.matching import as_input, as_json
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import open_store
@@ -32,6 +33,15 @@ def current_workflow() -> "Workflow | None":
     return flow if flow and flow._active else None  # A task may outlive the block that made it.
 
 
+def refuse_stragglers() -> None:
+    """Such as the other branches of an `asyncio.gather` that has raised."""
+    if (flow := _current.get()) and not flow._active:
+        raise Conflict(
+            f"The workflow {flow.id} has ended, and a run that its task began now would be outside its cap. "
+            "Await the task inside the block."
+        )
+
+
 class Workflow:
     """See `workflow`. Its journal lives on the background loop, so that sync and async code can both use it."""
 
@@ -42,6 +52,7 @@ class Workflow:
         self.id, self._limits, self._store = id, limits or Limits(), store
         self._lock, self._stack = threading.Lock(), AsyncExitStack()
         self._opened: concurrent.futures.Future[Group] | None = None
+        self._group: Group | None = None
         self._active = False
 
     def __enter__(self) -> Self:
@@ -60,7 +71,12 @@ class Workflow:
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._leave()
-        await asyncio.shield(asyncio.wrap_future(blocking.submit(self._close(error))))
+        try:
+            if self._group and isinstance(error, Exception | None):
+                # What other tasks have begun is paid for, and may have effects: let it finish and be recorded.
+                await self._group.idle()
+        finally:
+            await asyncio.shield(asyncio.wrap_future(blocking.submit(self._close(error))))
 
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)` in its JSON form, or what it gave when the workflow last got this far."""
@@ -69,13 +85,15 @@ class Workflow:
         group, key, began = *blocking.wait_for(self._find(name, args, kwargs)), time.monotonic()
         if done := group.node.journal.state.steps.get(key):
             return decode(encode(done.value))
-        return blocking.wait_for(self._record(group, key, name, fn(*args, **kwargs), began))
+        with self._performing(group, key):
+            return blocking.wait_for(self._record(group, key, name, fn(*args, **kwargs), began))
 
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         group, key, began = *await self._find(name, args, kwargs), time.monotonic()
         if done := group.node.journal.state.steps.get(key):
             return decode(encode(done.value))
-        return await self._record(group, key, name, await call_user(fn, *args, **kwargs), began)
+        with self._performing(group, key):
+            return await self._record(group, key, name, await call_user(fn, *args, **kwargs), began)
 
     @property
     def run(self) -> Run[Any]:
@@ -96,10 +114,22 @@ class Workflow:
 
     async def _open(self, default: Callable[[], Writer]) -> Group:
         choose = (lambda: writer_for(open_store(self._store))) if self._store else default
-        outer = self._outer and await self._outer.group(choose)
+        outer = await self._outer.group(choose) if self._outer else None
         writer = outer.writer if outer else await in_thread(choose)
         opening = open_group(writer, self.id, "workflow", "workflow", self._limits, outer.node if outer else None)
-        return await self._stack.enter_async_context(opening)
+        self._stack.enter_context(busy(outer))
+        self._group = await self._stack.enter_async_context(opening)
+        return self._group
+
+    @contextmanager
+    def _performing(self, group: Group, key: str) -> Iterator[None]:
+        group.raise_if_halted()
+        outer = _current.set(_current.get() or self)  # A thread that the user started has none.
+        try:
+            with group.busy(), group.keys.within(key):
+                yield
+        finally:
+            _current.reset(outer)
 
     def _leave(self) -> None:
         self._active = False
@@ -113,12 +143,12 @@ class Workflow:
     async def _find(self, name: str, args: Any, kwargs: Any) -> tuple[Group, str]:
         if not self._active:
             raise SetupError(f"A step belongs inside `with workflow({self.id!r})`")
-        input = _as_json([args, kwargs], f"The arguments of the step {name!r}")
+        input = as_input([args, kwargs], f"The arguments of the step {name!r}")
         group = await self.group(lambda: writer_for(open_store()))
-        return group, group.key("step", name, input)
+        return group, group.keys.next("step", name, input)
 
     async def _record(self, group: Group, key: str, name: str, value: Any, began: float) -> Any:
-        value = _as_json(value, f"The step {name!r} ran, but its result")
+        value = as_json(value, f"The step {name!r} ran, but its result")
         seconds = round(time.monotonic() - began, 4)
         await group.node.tell(Stepped(time.time(), key, well_formed(name), value, seconds), durable=True)
         return decode(encode(value))
@@ -130,12 +160,3 @@ def workflow(id: str, *, limits: Limits | None = None, store: str | os.PathLike[
     When it runs again with the same id, a run or `step` with the same input gives its stored result.
     """
     return Workflow(id, limits=limits, store=store)
-
-
-def _as_json(value: Any, what: str) -> Any:
-    from pydantic_core import PydanticSerializationError, to_json
-
-    try:
-        return decode(to_json(well_formed(value), inf_nan_mode="strings"))
-    except (PydanticSerializationError, ValueError) as error:
-        raise SetupError(f"{what} cannot be stored as JSON: {error}") from None
