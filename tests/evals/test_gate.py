@@ -11,7 +11,8 @@ from goppi.evals.gate import Gate
 from goppi.evals.report import Trial, list_evals, load_report
 from goppi.evals.stats import chance_of_drop, wilson
 from goppi.store.locations import open_store
-from goppi.testing import call
+from goppi.testing import Fault, call
+from goppi.testing.cache import PromptCache
 
 USUAL = {"turns": 10, "tool_calls": 0, "tokens": 1000, "cost": 0.01}
 
@@ -110,10 +111,51 @@ def test_an_update_keeps_cases_that_were_left_out_drops_deleted_ones_and_takes_n
     options = {"baseline": "new/baseline.json", "update": True}
     assert evaluate(agent, suite(3), **options).passed
     assert evaluate(agent, suite(2), only=["c1"], **options).passed
-    assert not evaluate(agent, suite(4), **options).passed
+    assert not evaluate(agent, suite(4), only=["c3"], **options).passed
     assert list(load_baseline(Path("new/baseline.json"))) == ["c0", "c1"]
     cases = evaluate(agent, suite(3), baseline="new/baseline.json").settings[0].cases
     assert [case.problems for case in cases] == [[], [], ["it is not in the baseline; add it with --update"]]
+
+
+def test_an_update_makes_a_first_baseline_and_accepts_growth_though_another_case_fails(scripted):
+    def gate(answers, **options):
+        agent, _ = scripted(lambda request: answers[int(request.prompt[1])])
+        return evaluate(agent, suite(2), baseline="b.json", **options).settings[0].cases
+
+    assert [case.passed for case in gate(["OK", "no"], update=True)] == [True, False]
+    assert list(load_baseline(Path("b.json"))) == ["c0"]
+    gate(["OK", "OK"], update=True)
+    before, longer = load_baseline(Path("b.json")), ["OK " * 500, "no " * 500]
+    grown = gate(longer)[0]
+    assert grown.problems[-1].startswith("cost grew") and "--update" in grown.notes[0]
+    accepted, wrong = gate(longer, update=True)
+    assert accepted.passed and accepted.notes == [f"accepted: {problem}" for problem in grown.problems]
+    assert not wrong.passed and load_baseline(Path("b.json"))["c1"] == before["c1"]
+    assert all(case.passed for case in gate([longer[0], "OK"]))
+
+
+def test_an_update_takes_an_unsteady_case_only_with_enough_repeats_and_says_what_it_was():
+    def update(passes, count):
+        return Gate({"a": Figures.of(trials(10, 10))}, 20, accepts=True).judge(
+            "", "", None, {"a": trials(passes, count)}
+        )
+
+    assert [update(*rate).passed for rate in ((2, 3), (0, 10), (3, 10))] == [False, False, True]
+    assert update(3, 10).cases[0].notes[0] == "it is unsteady: 3/10, and 10/10 in the baseline"
+
+
+def test_a_broken_attempt_or_a_dropped_cache_entry_is_no_growth(scripted):
+    @tool(effect="read")
+    def look() -> str:
+        model.cache = PromptCache() if model.request_count > 2 else model.cache
+        return "seen"
+
+    script = [call("look"), "OK", Fault.cut(), call("look"), "OK"]
+    agent, model = scripted(script, system="Follow the policy. " * 2000, tools=[look])
+    calm, rough = (evaluate(agent, suite(1)).settings[0].cases[0] for _ in range(2))
+    run = agent.get(rough.trials[0].run_id)
+    assert run.broken_attempts[0].cost and run.turns[1].cache_miss
+    assert rough.measures == pytest.approx(calm.measures)
 
 
 def test_an_eval_is_one_stored_run_with_its_report_and_never_reuses_another(scripted):

@@ -10,7 +10,7 @@ import typer
 
 from goppi.cli.options import AsJson, BaseUrl, RunId, StorePath, existing_store
 from goppi.cli.terminal import one_line, print_json, say, stdout_to_stderr, table, warn
-from goppi.core.display import dollars
+from goppi.core.display import counted, dollars
 from goppi.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ def evaluate(
     source: Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="The agent, or `demo` for the demo's.")],
     cases: Annotated[Path | None, typer.Argument(metavar="CASES", help="A YAML list, or JSON Lines.")] = None,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="Fail if a case takes more than here.")] = None,
-    update: Annotated[bool, typer.Option("--update", help="Write the baseline, if the cases pass.")] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Accept each right answer's figures as its baseline.")
+    ] = False,
     tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="Allowed growth over the baseline.")] = 20,
     repeat: Annotated[int, typer.Option(metavar="N", help="Run each case this often, for a pass rate.")] = 1,
     model: Annotated[list[str] | None, _listed("MODEL", "Compare these models.")] = None,
@@ -82,7 +84,13 @@ def evaluate(
     else:
         _show(report)
     if update:
-        warn(f"Wrote the baseline {baseline}." if report.passed else "The baseline was not written: a case failed.")
+        passed = sum(each.passed for each in report.settings[0].cases)
+        rest = "" if report.passed else ", and not those that failed"
+        warn(
+            f"Wrote {counted(passed, 'case')} to {baseline}{rest}."
+            if passed
+            else "No case passed, so none was written."
+        )
     if not replay:
         spent = dollars(report.spent) + (" (simulated)" if is_demo and not live else "")
         warn(f"It cost {spent}. See its runs with: {chosen.hints.command('show', report.id)}")

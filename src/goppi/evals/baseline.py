@@ -20,6 +20,10 @@ class Figures(msgspec.Struct, frozen=True, omit_defaults=True):
     mean: Measures
     deviation: Measures = {}
 
+    @property
+    def rate(self) -> tuple[int, int]:
+        return self.passes, self.trials
+
     @classmethod
     def of(cls, trials: list[Trial]) -> "Figures":
         """A trial that fails early is cheap, and says nothing of what an answer costs."""

@@ -23,7 +23,7 @@ from goppi.evals.fields import suggestion
 from goppi.evals.gate import Gate
 from goppi.evals.patterns import composed
 from goppi.evals.recording import Recording, load_recording
-from goppi.evals.report import Report, Trial
+from goppi.evals.report import CaseResult, Report, Trial
 from goppi.evals.suite import Case, load_suite, recording_path
 from goppi.evals.trials import Attempt
 from goppi.evals.wording import summary
@@ -122,7 +122,7 @@ class _Evaluation:
             await group.node.tell(step, durable=True)
             if failed := next((setting for setting in found.settings if not setting.passed), None):
                 group.finish = Finish("failed", "gate", f"{summary(failed)}.")
-        await in_thread(self._keep, group, found, next(iter(trials.values())))
+        await in_thread(self._keep, group, found.settings[0].cases)
         return found
 
     async def _try_all(self, group: Group) -> Trials:
@@ -152,11 +152,12 @@ class _Evaluation:
         return trials
 
     def _report(self, group: Group, trials: Trials) -> Report:
-        options, settings = self.options, []
-        for label, cast in self.casts.items():
-            baseline = _figures(trials[label]) if options.update else self.baseline
-            gate = Gate(baseline, options.tolerance)
-            settings.append(gate.judge(label, cast.agent.model, cast.agent._options["effort"], trials[label]))
+        options = self.options
+        gate = Gate(self.baseline, options.tolerance, accepts=options.update)
+        settings = [
+            gate.judge(label, cast.agent.model, cast.agent._options["effort"], trials[label])
+            for label, cast in self.casts.items()
+        ]
         holding = [setting for setting in settings if setting.passed]
         return Report(
             id=group.run_id,
@@ -170,19 +171,17 @@ class _Evaluation:
             settings=settings,
         )
 
-    def _keep(self, group: Group, found: Report, trials: dict[str, list[Trial]]) -> None:
+    def _keep(self, group: Group, cases: list[CaseResult]) -> None:
         """Only what passed is worth holding later evals to."""
         options = self.options
-        if options.baseline and options.update and found.passed:
+        passed = {case.name: Figures.of(case.trials) for case in cases if case.passed}
+        if options.baseline and options.update and passed:
             kept = {name: figures for name, figures in (self.baseline or {}).items() if name in self.names}
-            files.write(Path(options.baseline), baseline_text(kept | _figures(trials)))
-        for name, its in trials.items() if options.record else ():
-            if run_id := next((trial.run_id for trial in its if not trial.failures), None):
-                files.write(recording_path(self.path, name), Recording.of(group.writer.store, run_id).to_json() + "\n")
-
-
-def _figures(trials: dict[str, list[Trial]]) -> Baseline:
-    return {name: Figures.of(its) for name, its in trials.items()}
+            files.write(Path(options.baseline), baseline_text(kept | passed))
+        for case in cases if options.record else ():
+            if run_id := next((trial.run_id for trial in case.trials if not trial.failures), None):
+                recording = Recording.of(group.writer.store, run_id)
+                files.write(recording_path(self.path, case.name), recording.to_json() + "\n")
 
 
 def _is_blank(path: Path) -> bool:

@@ -23,10 +23,12 @@ _STANDARD_ERRORS = 2
 class Gate:
     baseline: Baseline | None
     tolerance: float  # Per cent.
+    accepts: bool = False  # The trials are to become the baseline, so how they differ from it is only noted.
 
     def judge(self, label: str, model: str, effort: str | None, trials: dict[str, list[Trial]]) -> SettingResult:
         now = {name: Figures.of(its) for name, its in trials.items()}
-        pairs = {name: (then, now[name]) for name in now if (then := (self.baseline or {}).get(name))}
+        held_to = now if self.accepts else self.baseline or {}
+        pairs = {name: (then, now[name]) for name in now if (then := held_to.get(name))}
         pairs = {name: pair for name, pair in pairs.items() if min(each.trials for each in pair) >= FEWEST_TRIALS}
         # Each case that ever fails is one more chance of a false alarm.
         unsteady = sum(any(each.passes < each.trials for each in pair) for pair in pairs.values())
@@ -56,17 +58,22 @@ class Gate:
         counts = Counter(failure for trial in trials for failure in trial.failures)
         failures = [text if len(trials) == 1 else f"in {n} of {len(trials)}: {text}" for text, n in counts.items()]
         problems, notes = failures, list(dict.fromkeys(note for trial in trials for note in trial.notes))
-        if failures and then and now.passes and not broken:
-            before, after = (then.passes, then.trials), (now.passes, now.trials)
+        if failures and (then or self.accepts) and now.passes and not broken:
+            before, after = (then or now).rate, now.rate
             if level is None:
                 notes.append(f"to tell noise from a regression, this and the baseline need --repeat {FEWEST_TRIALS}")
-            elif chance_of_drop(before, after) < level:
+            elif not self.accepts and chance_of_drop(before, after) < level:
                 problems = [f"the pass rate fell from {_rate(*before)} to {_rate(*after)}", *failures]
             else:
                 problems = []
-                notes += [f"it is unsteady: {_rate(*after)}, and {_rate(*before)} in the baseline", *failures]
-        if then and not broken:
-            problems += self._growth(then, now)
+                in_baseline = f", and {_rate(*before)} in the baseline" if then else ""
+                notes += [f"it is unsteady: {_rate(*after)}{in_baseline}", *failures]
+        growth = list(self._growth(then, now)) if then and not broken else []
+        if self.accepts:
+            notes += [] if problems else [f"accepted: {each}" for each in growth]
+        elif growth:
+            notes += [] if problems else ["if that is intended, accept it with --update"]
+            problems += growth
         elif self.baseline is not None and not then:
             problems.append("it is not in the baseline; add it with --update")
         return CaseResult(

@@ -5,6 +5,7 @@ from typing import Any
 
 from goppi.claude.prices import Pricer, Rates
 from goppi.core.display import dollars
+from goppi.core.entries import Usage
 from goppi.core.replies import SERVER_CALLS
 from goppi.core.run import Call, Run
 from goppi.evals.report import Measure, Measures
@@ -29,20 +30,26 @@ def calls_in(run: Run[Any], tree: Tree) -> Iterator[Call]:
 
 
 def measure(runs: list[Run[Any]], tree: Tree, rates_of: Callable[[str], Rates | None]) -> Measures:
+    """Without what the agent has no say in: attempts that broke, and how warm the clock left the cache."""
+    aside = [entry for run in tree.values() for entries in (run.broken_attempts, run.renewals) for entry in entries]
+    usage = sum((run.usage for run in runs), Usage()) - sum((entry.usage for entry in aside), Usage())
+    cost = sum(run.cost for run in runs) - sum(entry.cost for entry in aside)
     return {
         "turns": sum(len(run.turns) for run in tree.values()),
         "tool_calls": sum(1 for run in runs for _ in calls_in(run, tree)),
-        "tokens": sum(run.usage.prompt + run.usage.output for run in runs),
-        "cost": sum(run.cost for run in runs) + sum(_warmth(run, rates_of(run.agent)) for run in tree.values()),
+        "tokens": usage.prompt + usage.output,
+        "cost": max(0, cost + sum(_warmth(run, rates_of(run.agent)) for run in tree.values())),
     }
 
 
 def _warmth(run: Run[Any], own: Rates | None) -> float:
-    """What a run saved by reading from the cache what it had not written itself."""
-    pricer, saved, written = Pricer(run.model, own), 0.0, 0
-    for usage in (turn.usage for turn in run.turns):
+    """What a run saved by reading from the cache what it had not written itself, less what it had to write again."""
+    pricer, saved, written, last = Pricer(run.model, own), 0.0, 0, 0
+    for turn in run.turns:
+        usage = turn.usage
         rates = pricer.tariff().rates(usage.prompt)
         rate = rates.write_rate(one_hour=usage.cache_write_1h > 0) - rates.read_rate
-        saved += max(0, usage.cache_read - written) * rate / 1e6
-        written = max(written, usage.cache_read + usage.cache_write)
+        again = min(usage.cache_write, max(0, last - usage.cache_read)) if turn.cache_miss else 0
+        saved += (max(0, usage.cache_read - written) - again) * rate / 1e6
+        written = max(written, last := usage.cache_read + usage.cache_write)
     return saved
