@@ -1,8 +1,22 @@
 import pytest
 from fastapi.testclient import TestClient
 from sample_runs import SYSTEM, TOKEN, TOOLS, store
+from servers import Postgres
 
 from goppi.viewer import create_viewer, with_token
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.long)])
+def _each_store(request, monkeypatch):
+    """As the default store."""
+    if request.param == "postgres":
+        monkeypatch.setenv("GOPPI_STORE", request.getfixturevalue("postgres").empty_store())
 
 
 @pytest.fixture

@@ -84,6 +84,7 @@ def test_other_hosts_and_sites_are_refused_even_with_the_token(shop, client, hea
     assert agent.get("a").pending
 
 
+@pytest.mark.usefixtures("_each_store")
 def test_an_owner_sees_and_decides_only_their_own(shop, viewer, client):
     agent = shop(lambda request: call("pay", to="A"))
     agent.run("A secret", run_id="a", owner="lee")

@@ -7,6 +7,8 @@ from goppi import tool
 from goppi.testing import call
 from goppi.viewer import Visitor, inbox_pages
 
+pytestmark = pytest.mark.usefixtures("_each_store")
+
 
 def answer(client, form, verdict, **fields):
     return client.post("/decide", data=form | {"verdict": verdict} | fields)

@@ -10,6 +10,8 @@ from goppi.evals.evaluation import evaluate
 from goppi.testing import Clock, Fault, Reply, call, thinking
 from goppi.viewer import run_view
 
+pytestmark = pytest.mark.usefixtures("_each_store")
+
 
 def listed(response):
     return re.findall(r'href="\./run\?id=([^"&]+)" data-row', response.text)
@@ -194,3 +196,10 @@ def test_a_file_holds_the_tree_with_whole_texts_and_only_its_own_links(shop, mon
     assert page.count("가" * 90_000) == 2 and "needs approval" in page
     monkeypatch.setattr(run_view, "MOST_RUNS_IN_A_FILE", 2)
     assert "the first 2 runs" in run_view.as_file(store(), next(store().runs()).id)
+
+
+def test_odd_text_in_an_address_is_no_fault_of_the_store(shop, client):
+    shop(["Done."]).run("Go", run_id="a")
+    for text in ("%00", "%22", "%25_%5C", "%ED%A0%80", "'%26|!:*"):
+        for page in ("?q=", "?agent=", "?before=", "run?id=", "spend?agent=", "inbox?before=", "result?id=a&digest="):
+            assert client.get(f"/{page}{text}").status_code in (200, 404), page + text
