@@ -99,7 +99,7 @@ def _measures(store: Store, location: str) -> dict[str, Callable[[], object]]:
     return {
         "list": page(),
         "list, with children": page(children=True),
-        "list, far down": page(before=next(islice(store.runs(), 900, None)).id),
+        "list, far down": page(before=next(islice(store.runs(), SMALL // 2, None)).id),
         "list by agent": page(agent="support"),
         "list by rare agent": page(agent="rare"),
         "list by rare status": page(status="failed"),
@@ -121,9 +121,12 @@ def _measures(store: Store, location: str) -> dict[str, Callable[[], object]]:
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - start)
+    """The mean of as many calls as fill a twentieth of a second, and at least one."""
+    start, calls = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < 0.05 or not calls:
+        work()
+        calls += 1
+    return 1000 * seconds / calls
 
 
 def main() -> int:
@@ -136,7 +139,9 @@ def main() -> int:
         subjects = []
         for runs, location in zip((SMALL, args.runs), args.stores or [f"{folder}/{n}.db" for n in "ab"], strict=True):
             store = build(location, runs)
-            print(f"Indexing {runs:,} runs, once: {_milliseconds(store.index) / 1000:.2f} s")
+            start = time.perf_counter()
+            store.index()
+            print(f"Indexing {runs:,} runs, once: {time.perf_counter() - start:.2f} s")
             if args.stores:
                 store.database.change("ANALYZE")  # As autovacuum does within a minute.
             subjects.append(_measures(store, location))

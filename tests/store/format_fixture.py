@@ -83,7 +83,7 @@ def run_workflow(store, model, step):
     helper = Agent(name="helper", client=model)
     lead = Agent(name="lead", tools=[helper.as_tool()], client=model)
     with workflow("flow", store=store) as flow:
-        return [run.text for run in lead.map(flow.step("topics", step))]
+        return [run.text for run in lead.map(flow.step("topics", step), run_id="topics")]
 
 
 def lead_and_helper(request):

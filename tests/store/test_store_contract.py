@@ -314,6 +314,17 @@ def tree(store, root, *, at=3, **facts):
     Held(store, f"{root}.a.b", parent=f"{root}.a").end(at=at)
 
 
+def test_a_prefix_names_a_run_in_spite_of_its_children(store):
+    tree(store, "run1")
+    Held(store, "s")
+    assert (store.resolve("ru"), store.resolve("run1.")) == ("run1", "run1.a")
+    for rival in ("run2", "run10", "run1-b"):
+        Held(store, rival).end()
+        with pytest.raises(NotFound, match="Several"):
+            store.resolve("ru")
+        store.prune(run_ids=[rival])
+
+
 def test_a_tree_is_pruned_whole_or_not_at_all(store):
     for root in "xyz":
         tree(store, root)

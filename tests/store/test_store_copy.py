@@ -110,6 +110,6 @@ def test_a_store_in_use_is_not_copied(old, new):
 
 def test_wrong_arguments_are_usage_errors(old, postgres):
     url = postgres.url()
-    for words, why in [((url, "runs.db"), "and then a URL"), (("missing.db", url), "no store at")]:
+    for words, why in [((url, "runs.db"), "and then a URL"), (("missing.db", url), "no store at missing.db")]:
         done = goppi("copy", *words)
         assert done.returncode == 2 and why in done.stderr and Postgres.PASSWORD not in done.stderr

@@ -5,9 +5,9 @@ from typing import Annotated, get_args
 
 import typer
 
-from goppi.cli.options import AsJson, existing_store
+from goppi.cli.options import AsJson
 from goppi.cli.terminal import counted, print_json, say, write
-from goppi.core.errors import SetupError, needs_extra
+from goppi.core.errors import NotFound, SetupError, needs_extra
 
 
 def copy(
@@ -25,7 +25,11 @@ def copy(
         from goppi.store.postgres import copying
         from goppi.store.postgres.store import PostgresStore
 
-    old, new = existing_store(source), open_store(destination)
+    try:
+        old = open_store(source, create=False)
+    except NotFound:
+        raise NotFound(f"There is no store at {source} to copy.") from None
+    new = open_store(destination)
     assert isinstance(old, SqliteStore) and isinstance(new, PostgresStore)
     counts = copying.copy(old, new, _show_progress)
     results = {result: counts[result] for result in get_args(copying.Result)}

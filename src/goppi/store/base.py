@@ -160,7 +160,7 @@ class Store(Protocol):
         """Of the runs that have no parent, and were last active at `since` or later."""
 
     def resolve(self, prefix: str) -> str:
-        """The id of the one run that has it, or begins with it."""
+        """The id of the one run that has it, or begins with it. That run's children do not count."""
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         """Delete for good, each with its children, these runs or all that ended before a time and have no heir."""

@@ -172,6 +172,10 @@ class SqlStore(ABC):
         found: list[str] = [run_id for (run_id,) in rows if run_id.startswith(prefix)]
         if not found:
             raise self._journals.missing(prefix)
+        if len(found) > 1 and found[1].startswith(f"{found[0]}."):  # Its children do not count, and "/" follows ".".
+            found[1:] = [
+                run_id for (run_id,) in self.database.query(query, f"{found[0]}/") if run_id.startswith(prefix)
+            ]
         if len(found) > 1 and found[0] != prefix:
             raise NotFound(f"Several runs begin with {prefix}; give more of the id.")
         return found[0]
