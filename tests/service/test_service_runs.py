@@ -1,16 +1,23 @@
+import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpdesk import until
+from helpdesk import outcomes, until
 from prometheus_client.parser import text_string_to_metric_families
 from served_desk import agents as make_agents
 from served_desk import effects
 
-from goppi import Agent, RunError, SetupError
+from goppi import Agent, SetupError
 from goppi.core.entries import Resumed
+from goppi.core.state import State
+from goppi.core.values import encode
 from goppi.service import LocalScheduler, create_app, served
-from goppi.service.runner import MAX_FRUITLESS_ATTEMPTS
+from goppi.service.feed import Broadcast
+from goppi.service.following import Follower
+from goppi.service.runner import MAX_FRUITLESS_ATTEMPTS, Runner
+from goppi.store.base import Append
 from goppi.testing import ScriptedModel, call
 from goppi.toolsets import Memory
 
@@ -185,9 +192,6 @@ def test_a_fault_in_the_agents_code_fails_the_run_without_showing_its_message(se
 
 
 def test_a_run_that_keeps_killing_its_process_is_given_up(serve, agents):
-    from goppi.core.values import encode
-    from goppi.store.base import Append
-
     run_id, store = (
         agents[0].submit("hello", run_id=served.new_id("ann", None), owner="ann").id,
         agents[0]._open().store,
@@ -196,10 +200,39 @@ def test_a_run_that_keeps_killing_its_process_is_given_up(serve, agents):
     store.append([Append(run_id, token, 1, [encode(Resumed(0))] * MAX_FRUITLESS_ATTEMPTS, 0, releases=True)])
     ann = serve()
     assert "in a row" in ann.result(run_id)["detail"]
-    with pytest.raises(RunError):
-        agents[0].get(run_id).text  # noqa: B018
     ann.post(f"/v1/runs/{run_id}/resume")
     assert ann.result(run_id)["status"] == "done"
+
+
+def test_a_drain_stops_a_run_between_two_steps(agents, model):
+    async def drain_during_the_tool():
+        runner, scheduler = Runner(agents), LocalScheduler()
+        await runner.open()
+        await scheduler.start(runner)
+        await asyncio.to_thread(until, effects)
+        runner.wind_down()
+        Path("paid").touch()
+        await scheduler.drain(100)
+
+    run = agents[0].run("refund paid", run_id=served.new_id("ann", None))
+    agents[0].approve(run.id, run.pending[0].id)
+    asyncio.run(drain_during_the_tool())
+    run = agents[0].get(run.id)
+    assert (run.reason, outcomes(run), model.request_count) == ("interrupted", ["ok"], 1)
+
+
+def test_nothing_of_a_run_or_its_readers_stays_in_memory(ann):
+    def left_over():
+        gc.collect()
+        return sum(isinstance(each, State | Follower | Broadcast) for each in gc.get_objects())
+
+    before = left_over()
+    for prompt in ("look", "refund", "fail"):
+        ann.events(ann.start(prompt))
+    with ann.follow(ann.run("refund")["id"], 4):
+        pass  # A reader that goes away while it waits.
+    ann.get("/healthz")
+    until(lambda: left_over() <= before)
 
 
 def test_each_caller_has_a_memory_of_their_own(serve):

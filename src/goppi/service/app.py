@@ -111,7 +111,7 @@ Identify: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
 
 def _checked(auth: Auth) -> Identify:
     async def identify(request: Request) -> Caller | None:
-        if not isinstance(caller := await call_user(auth, request), Caller | None):
+        if not isinstance(caller := await call_user(auth, request) or None, Caller | None):
             raise TypeError(f"auth= must give a Caller or None, not {type(caller).__name__}")
         return caller
 

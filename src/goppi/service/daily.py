@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from itertools import islice
 
 from goppi.core.errors import SetupError, StoreError
 from goppi.core.steps import Finish
@@ -19,6 +20,7 @@ log = logging.getLogger("goppi")
 DAY = 86_400
 REFRESH_SECONDS = 2.0
 _SLOWEST_REFRESH_SECONDS = 15
+_A_LARGE_REQUEST_USD = 0.1
 
 
 class DailyCap(Allowance):
@@ -27,14 +29,13 @@ class DailyCap(Allowance):
             raise SetupError(f"The daily cap is {usd!r}; give a number of dollars above zero.")
         detail = f"the next request might pass the service's cap of ${usd:g} a day, which starts afresh at 00:00 UTC."
         super().__init__(usd, Finish("stopped", "daily_usd", detail))
-        self._store, self._day = store, -1
+        self.usd, self._store, self._day = usd, store, -1
         self.has_stopped_a_run = False
 
     @property
     def is_reached(self) -> bool:
-        """Spending stops short of a hard cap, so the sign that it has been reached is a run that did not fit."""
-        assert self.cap
-        return self.has_stopped_a_run or self.spent >= self.cap
+        """Spending stops short of a hard cap, so the sign is a run that did not fit. One huge prompt is no sign."""
+        return self.spent >= self.usd or (self.has_stopped_a_run and self._is_near())
 
     def seconds_left(self) -> int:
         return math.ceil(DAY - time.time() % DAY)
@@ -47,6 +48,8 @@ class DailyCap(Allowance):
                 self.spent = max(self.spent, stored)
             else:
                 self._day, self.spent, self.has_stopped_a_run = day, stored + self.spent - before, False
+        if self._is_near() and not self.is_reached:
+            self.has_stopped_a_run |= await in_thread(self._has_stopped_one_elsewhere, day * DAY)
 
     async def keep_fresh(self) -> None:
         took = 0.0
@@ -59,3 +62,11 @@ class DailyCap(Allowance):
             except StoreError as error:
                 log.warning("The daily cap cannot see what other processes spend: %s", error)
             took = time.monotonic() - began
+
+    def _is_near(self) -> bool:
+        return self.usd - self.spent < max(_A_LARGE_REQUEST_USD, self.usd / 50)
+
+    def _has_stopped_one_elsewhere(self, since: float) -> bool:
+        """On a worker, or before a restart."""
+        newest = islice(self._store.runs(), 200)
+        return any(run.reason == self.finish.reason and run.updated_at >= since for run in newest)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
 from contextlib import AbstractContextManager
 from contextvars import Context
 
@@ -19,7 +20,7 @@ class LocalScheduler:
         if type(concurrency) is not int or concurrency < 1:
             raise SetupError(f"concurrency={concurrency!r}: give a whole number above zero")
         self._concurrency = concurrency
-        self._queue: dict[str, str] = {}  # Agents by run, oldest first.
+        self._queue: OrderedDict[str, str] = OrderedDict()  # Agents by run, oldest first.
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
         self._sweeping: asyncio.Task[None] | None = None
@@ -60,10 +61,9 @@ class LocalScheduler:
 
     def _fill(self) -> None:
         while self._queue and len(self._tasks) < self._concurrency and self._sweeping:
-            run_id = next(iter(self._queue))
+            run_id, agent = self._queue.popitem(last=False)
             # In a context of its own: a run must not see the variables of whichever request happened to start it.
-            advancing = self._advance(run_id, self._queue.pop(run_id))
-            self._tasks[run_id] = asyncio.create_task(advancing, context=Context())
+            self._tasks[run_id] = asyncio.create_task(self._advance(run_id, agent), context=Context())
 
     async def _advance(self, run_id: str, agent: str) -> None:
         try:

@@ -11,7 +11,6 @@ from goppi.core.entries import Entry, Started
 from goppi.core.errors import NotFound
 from goppi.core.run import Run
 from goppi.core.values import Json
-from goppi.runtime.threads import in_thread
 from goppi.service import served
 from goppi.service.access import Caller
 from goppi.service.schemas import Page
@@ -22,7 +21,7 @@ from goppi.store import trees
 async def journal_of(service: Service, caller: Caller, run_id: str) -> tuple[Started, list[Entry]]:
     """Someone else's run is answered exactly as one that does not exist."""
     with suppress(NotFound):
-        entries = await in_thread(service.store.entries, run_id)
+        entries = await service.read(service.store.entries, run_id)
         if isinstance(started := entries[0], Started) and caller.sees(started.owner):
             return started, entries
     raise HTTPException(404, f"There is no run {run_id!r:.200}.")
@@ -43,7 +42,7 @@ async def shown_with_length(service: Service, started: Started) -> tuple[Run[Any
         run = state.snapshot(output.parse if output else None, abandoned=not stored.held, below=below)
         return served.as_shown(run, scheduled=scheduled), len(stored.entries)
 
-    return await in_thread(load)
+    return await service.read(load)
 
 
 def as_json(run: Run[Any]) -> Json:
@@ -66,4 +65,4 @@ async def page(service: Service, caller: Caller, limit: int, status: str | None,
         runs = list(islice((run for run in map(served.as_shown, stored) if status in (None, run.status)), limit + 1))
         return Page(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
-    return await in_thread(read)
+    return await service.read(read)

@@ -3,8 +3,9 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from goppi.runtime.threads import in_thread
@@ -12,6 +13,14 @@ from goppi.service.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _KINDS = ("input", "output", "cache_read", "cache_write")
+
+
+@dataclass
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class Metrics:
@@ -22,14 +31,7 @@ class Metrics:
         self._before = self._spending()
 
     async def text(self) -> bytes:
-        families = list(self._families(await in_thread(self._spending)))
-
-        class Collected:
-            def collect(self) -> list[Metric]:
-                return families
-
-        (registry := CollectorRegistry()).register(Collected())
-        return generate_latest(registry)
+        return generate_latest(_Collected(list(self._families(await in_thread(self._spending)))))
 
     def _spending(self) -> dict[tuple[str, str], float]:
         sums = {(agent, what): 0.0 for agent in self._service.runner.agents for what in ("usd", *_KINDS)}
@@ -65,8 +67,8 @@ class Metrics:
         yield GaugeMetricFamily(
             "goppi_queue_length", "Runs waiting for their turn.", self._service.scheduler.queue_length()
         )
-        if runner.cap and runner.cap.cap:
-            yield GaugeMetricFamily("goppi_daily_cap_dollars", "The daily cap.", runner.cap.cap)
+        if runner.cap:
+            yield GaugeMetricFamily("goppi_daily_cap_dollars", "The daily cap.", runner.cap.usd)
             yield GaugeMetricFamily("goppi_daily_spent_dollars", "What counts against it today.", runner.cap.spent)
         if runner.courier:
             yield CounterMetricFamily("goppi_webhooks_lost", "Messages that were given up.", runner.courier.given_up)

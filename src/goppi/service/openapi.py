@@ -43,6 +43,7 @@ def described(answers: dict[int, type | str | None], *problems: int, body: type 
 def document(app: FastAPI, prefix: str) -> Json:
     whole = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=[{"url": prefix or "/"}])
     _, components = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)
+    components["Split"] = {"anyOf": [components["Split"], {"type": "object"}]}  # A turn shows its parts by name.
     whole["components"] = {"schemas": components, "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}}
     return whole
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,20 +75,14 @@ class Runner:
 
     async def advance(self, run_id: str, agent: str) -> Run[Any] | None:
         """None if there was nothing to do. Raises `Conflict` if someone else holds the run, and `StoreError`."""
-        try:
-            stored = await in_thread(self._load_if_due, run_id)
-        except NotFound:
-            return None
-        if not stored:
-            return None
-        with self.feed.broadcasting(run_id) as broadcast:
-            if (attempts := served.fruitless_attempts(stored.entries)) >= MAX_FRUITLESS_ATTEMPTS:
-                run = await self._fail(run_id, f"its process ended {attempts} times in a row at the same step.")
-            else:
-                run = await self._take_up(stored, self.engines[agent], broadcast)
-        if broadcast.length:  # Else someone else ended it first.
-            self.report(run, broadcast.length)
-        return run
+        with suppress(NotFound):  # It has been pruned.
+            if stored := await in_thread(self._load_if_due, run_id):
+                with self.feed.broadcasting(run_id) as broadcast:
+                    run = await self._take_up(stored, self.engines[agent], broadcast)
+                if broadcast.length:  # Else someone else ended it first.
+                    self.report(run, broadcast.length)
+                return run
+        return None
 
     def wind_down(self) -> None:
         """Every run here ends as interrupted at its next step, so no write is cut and no reply is paid for twice."""
@@ -119,6 +114,8 @@ class Runner:
                     scope.node.halt = steps.CUT_OFF
 
         run_id = stored.started.run_id
+        if (attempts := served.fruitless_attempts(stored.entries)) >= MAX_FRUITLESS_ATTEMPTS:
+            return await self._fail(run_id, f"its process ended {attempts} times in a row at the same step.")
         try:
             return await engine._take_up(stored, Occasion(on_event=on_event, unless_ended=True, allowance=self.cap))
         except (Conflict, StoreError):

@@ -11,6 +11,7 @@ from goppi.store.base import Summary
 
 _LARGEST = 10**12
 Words = Annotated[str, Meta(pattern=r"\S")]
+Base64 = Annotated[str, Meta(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
 Amount = Annotated[float, Meta(gt=0, le=_LARGEST)]
 
 
@@ -18,9 +19,14 @@ class _Body(Struct, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
-class Base64Source(_Body, tag="base64", tag_field="type"):
-    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"]
-    data: Annotated[str, Meta(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
+class ImageSource(_Body, tag="base64", tag_field="type"):
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+    data: Base64
+
+
+class PdfSource(_Body, tag="base64", tag_field="type"):
+    media_type: Literal["application/pdf"]
+    data: Base64
 
 
 class UrlSource(_Body, tag="url", tag_field="type"):
@@ -39,11 +45,11 @@ class TextBlock(_Body, tag="text", tag_field="type"):
 
 
 class ImageBlock(_Body, tag="image", tag_field="type"):
-    source: Base64Source | UrlSource
+    source: ImageSource | UrlSource
 
 
 class DocumentBlock(_Body, tag="document", tag_field="type"):
-    source: Base64Source | UrlSource | TextSource
+    source: PdfSource | UrlSource | TextSource
     title: Words | None = None
 
 

@@ -1,6 +1,7 @@
 """The app on uvicorn, with a drain that comes before the connections are closed."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable
@@ -58,8 +59,16 @@ async def serve(
 ) -> None:
     _allow_many_connections()
     async with app.lifespan():
+        _collect_garbage_less_often()
         on_ready()
         await _Server(app, on_draining).serve([listener])
+
+
+def _collect_garbage_less_often() -> None:
+    """With many runs in progress, going through their objects and those of the imports takes a fifth of the CPU."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(5000)
 
 
 def _allow_many_connections() -> None:

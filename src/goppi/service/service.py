@@ -1,9 +1,10 @@
 """The running service: its start, its drain, and what it takes on."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
+from typing import Any, TypeVar
 
 from fastapi import HTTPException
 
@@ -17,6 +18,8 @@ from goppi.service.scheduling import Scheduler
 
 MAX_QUEUE = 1000
 DRAIN_SECONDS = 20.0
+_AT_ONCE = 32
+T = TypeVar("T")
 
 
 class Service:
@@ -29,7 +32,7 @@ class Service:
         self.draining = self.drained = False
         self._starting: asyncio.Task[None] | None = None
         self._admitting = 0
-        self._audience = Audience()
+        self._make_loop_bound()
 
     async def start(self) -> None:
         """Once for each event loop. Every request calls it, since a mounted app is never told that it has started."""
@@ -66,7 +69,7 @@ class Service:
         if self.draining:
             raise HTTPException(503, "The service is shutting down.", {"retry-after": "1"})
         if (cap := self.runner.cap) and cap.is_reached:
-            detail = f"The service has reached its cap of ${cap.cap:g} a day, which starts afresh at 00:00 UTC."
+            detail = f"The service has reached its cap of ${cap.usd:g} a day, which starts afresh at 00:00 UTC."
             raise HTTPException(429, detail, {"retry-after": str(cap.seconds_left())})
         if self.scheduler.queue_length() + self._admitting >= self.max_queue:
             raise HTTPException(429, f"The queue is at its limit of {self.max_queue:,} runs.", {"retry-after": "1"})
@@ -96,13 +99,22 @@ class Service:
 
     async def wake(self, run_id: str) -> None:
         """Have the top of this run's tree go on."""
-        while (started := (await in_thread(self.store.load, run_id)).started).parent:
+        while (started := (await self.read(self.store.load, run_id)).started).parent:
             run_id = started.parent
         if self.can_advance(started):
             await self.scheduler.schedule(run_id, started.agent)
 
-    async def _start(self) -> None:
+    async def read(self, fn: Callable[..., T], /, *args: Any) -> T:
+        async with self._reading:
+            return await in_thread(fn, *args)
+
+    def _make_loop_bound(self) -> None:
         self._audience = Audience()
+        # Or a burst of requests would start a thread each, only for them all to queue for the store.
+        self.storing, self._reading = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+
+    async def _start(self) -> None:
+        self._make_loop_bound()
         await self.runner.open()
         try:
             await self.scheduler.start(self.runner)

@@ -37,7 +37,8 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
         if body.after is not None:
             await _check_after(service, caller, body.after)
         try:
-            run = await engine.start(task, occasion, same_context=True)
+            async with service.storing:
+                run = await engine.start(task, occasion, same_context=True)
         except Conflict:
             if not await _exists(service, run_id):
                 raise
@@ -60,7 +61,7 @@ async def decide(service: Service, caller: Caller, run_id: str, call_id: str, ve
 
 async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
     started = await _steered(service, caller, run_id)
-    before = await in_thread(service.store.load, run_id)
+    before = await service.read(service.store.load, run_id)
     await control.cancel(service.runner.writer, run_id, caller.name)
     if started.parent:
         await service.wake(run_id)
@@ -109,7 +110,7 @@ async def _repeat(engine: Engine, task: Task, occasion: Occasion) -> Run[Any]:
 
 async def _exists(service: Service, run_id: str) -> bool:
     with suppress(NotFound):
-        await in_thread(service.store.inbox, run_id)
+        await service.read(service.store.inbox, run_id)
         return True
     return False
 

@@ -1,0 +1,76 @@
+import asyncio
+import re
+import time
+from types import SimpleNamespace
+
+import pytest
+from helpdesk import until
+
+from goppi import Agent, SetupError
+from goppi.service import daily
+from goppi.testing import Reply, ScriptedModel, call
+
+CAP = 0.1
+
+
+def spender():
+    """Each reply costs nearly all that is set aside for it."""
+
+    def script(request):
+        content = call("clerk", task="Write") if request.prompt == "delegate" and not request.results else "OK"
+        return Reply(content, usage={"output_tokens": request.body["max_tokens"]}, latency=0.05)
+
+    model = ScriptedModel(script)
+    clerk = Agent(name="clerk", client=model, max_tokens=1000)
+    return Agent(name="desk", client=model, max_tokens=1000, tools=[clerk.as_tool()]), model
+
+
+def test_the_cap_holds_for_concurrent_runs_their_children_and_the_next_start(serve):
+    agent, model = spender()
+    ann = serve([agent], daily_usd=CAP)
+    answers = [ann.submit(prompt) for prompt in ["hello", "delegate"] * 12]
+    runs = [ann.result(answer.json["id"]) for answer in answers if answer.status == 202]
+    assert CAP / 2 < model.bill <= CAP
+    stopped = [run for run in runs if run["status"] != "done"]
+    assert {run["reason"] for run in stopped} == {"daily_usd"}
+    for refused in (ann.submit("hello"), ann.post(f"/v1/runs/{stopped[0]['id']}/resume")):
+        assert refused.status == 429
+        assert 0 < int(refused.headers["retry-after"]) <= daily.DAY
+
+    assert serve([agent], daily_usd=CAP).submit("hello").status == 429
+    raised = serve([agent], daily_usd=1)
+    assert raised.post(f"/v1/runs/{stopped[0]['id']}/resume").status == 202
+    assert raised.result(stopped[0]["id"])["status"] == "done"
+
+
+def test_one_huge_prompt_does_not_close_the_day(serve):
+    ann = serve([spender()[0]], daily_usd=0.2)
+    assert ann.run("word " * 100_000)["reason"] == "daily_usd"
+    assert ann.run("hello")["status"] == "done"
+
+
+def test_what_other_processes_spend_counts_too(serve, monkeypatch):
+    monkeypatch.setattr(daily, "REFRESH_SECONDS", 0.01)
+    agent, model = spender()
+    ann = serve([agent], daily_usd=0.02)
+    agent.map(["hello"] * 4)
+    until(lambda: float(re.findall(r"\ngoppi_daily_spent_dollars (.+)", ann.by("prom").get("/metrics").text)[0]) > 0.02)
+    assert (ann.submit("hello").status, model.request_count) == (429, 4)
+
+
+def test_the_cap_starts_afresh_each_day(monkeypatch):
+    agent, model = spender()
+    agent.run("hello")
+    cap = daily.DailyCap(agent._open().store, model.bill / 2)
+    asyncio.run(cap.refresh())
+    assert (cap.spent, cap.is_reached) == (pytest.approx(model.bill), True)
+    cap.has_stopped_a_run = True
+    monkeypatch.setattr(daily, "time", SimpleNamespace(time=lambda: time.time() + daily.DAY))
+    asyncio.run(cap.refresh())
+    assert (cap.spent, cap.is_reached) == (0, False)
+
+
+@pytest.mark.parametrize("usd", [0, -1, float("nan"), float("inf"), "5", True])
+def test_a_cap_is_a_number_above_zero(serve, usd):
+    with pytest.raises(SetupError, match="above zero"):
+        serve(daily_usd=usd)
