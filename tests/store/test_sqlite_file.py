@@ -149,9 +149,11 @@ def test_a_damaged_entry_is_a_clear_error(scripted):
     agent, _ = scripted(["Hello"], store="runs.db")
     run = agent.run("Hi")
     execute("runs.db", """UPDATE entries SET data = CAST('{"type": "novel"}' AS BLOB)""")
-    with pytest.raises(StoreError, match="damaged, or from a newer goppi"):
+    with pytest.raises(StoreError, match="damaged, or from a newer goppi") as caught:
         agent.get(run.id)
-    assert list(open_store("runs.db").runs(text="Hi")) == []
+    later = agent.run("Hi")
+    assert caught.traceback and agent.get(later.id).text == "Hello"  # The kept error pins no old view of the file.
+    assert [found.id for found in open_store("runs.db").runs(text="Hi")] == [later.id]
 
 
 @pytest.fixture

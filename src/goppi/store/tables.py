@@ -24,7 +24,10 @@ NANO = 10**9  # Dollars are summed as whole billionths, so that taking a run out
 
 
 class Connection(Protocol):
-    """Values take the place of `?` marks."""
+    """Values take the place of `?` marks.
+
+    Fetch all rows before anything can raise: a traceback would keep SQLite's cursor, and later reads would be stale.
+    """
 
     def execute(self, sql: str, values: Sequence[Any] = (), /) -> Any: ...
 
@@ -64,7 +67,7 @@ class Journals:
 
     def entries(self, db: Connection, number: int, start: int = 0, end: int = MAX_ENTRIES) -> list[Entry]:
         query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
-        return [self._decode(data) for (data,) in db.execute(query, span(number, start, end))]
+        return [self._decode(data) for (data,) in db.execute(query, span(number, start, end)).fetchall()]
 
     def with_bases(self, db: Connection, number: int) -> list[list[Entry]]:
         """The run's entries, then those that it inherits from its base, and so on."""
@@ -75,7 +78,7 @@ class Journals:
 
     def inbox(self, db: Connection, number: int) -> dict[str, Entry]:
         rows = db.execute("SELECT key, data FROM inbox WHERE run = ? AND data IS NOT NULL ORDER BY arrival", (number,))
-        return {key: self._decode(data) for key, data in rows}
+        return {key: self._decode(data) for key, data in rows.fetchall()}
 
     def _decode(self, data: bytes) -> Entry:
         try:

@@ -103,7 +103,7 @@ def _fill(old: Connection, new: Session, runs: list[_Run]) -> None:
     entries = (
         (position + ((run.number - run.source) << SEQ_BITS), data)
         for run in runs
-        for position, data in old.execute(query, span(run.source, run.start))
+        for position, data in old.execute(query, span(run.source, run.start)).fetchall()
     )
     _load(new, "entries", entries)
     uses = list(_renumbered(old, "SELECT run, digest FROM blob_uses WHERE run", runs))
@@ -139,7 +139,8 @@ def _differing(old: Connection, new: Session, runs: list[_Run]) -> Iterator[str]
 def _renumbered(old: Connection, query: str, runs: list[_Run], order: str = "") -> Iterator[tuple[Any, ...]]:
     """The source's rows for these runs. The query gives a run's number first, and ends in its column."""
     numbers = {run.source: run.number for run in runs}
-    return ((numbers[number], *rest) for number, *rest in old.execute(f"{query} {among(numbers)} {order}"))
+    rows = old.execute(f"{query} {among(numbers)} {order}").fetchall()
+    return ((numbers[number], *rest) for number, *rest in rows)
 
 
 def _load(new: Session, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
