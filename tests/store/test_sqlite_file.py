@@ -146,7 +146,7 @@ def test_a_store_that_was_deleted_is_made_anew(scripted):
 
 
 def test_a_damaged_entry_is_a_clear_error(scripted):
-    agent, _ = scripted(["Hello"], store="runs.db")
+    agent, _ = scripted(lambda request: "Hello", store="runs.db")
     run = agent.run("Hi")
     execute("runs.db", """UPDATE entries SET data = CAST('{"type": "novel"}' AS BLOB)""")
     with pytest.raises(StoreError, match="damaged, or from a newer goppi") as caught:
