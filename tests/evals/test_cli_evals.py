@@ -217,6 +217,7 @@ def test_the_pytest_plugin_makes_each_case_a_test_and_costs_other_tests_nothing(
     assert goppi("eval", "plain.py", "cases.yaml", "--baseline", "baseline.json", "--update", "--record").code == 0
     assert "1 passed" in pytest_on("tests/test_plain.py")
     write("cases.yaml", CASES + "- {name: b, prompt: p, expect: {contains: x}}")
+    assert "1 passed, 1 deselected" in pytest_on("tests/test_agent.py", "-k", "인사")
     output = pytest_on("tests/test_agent.py")
     assert "1 failed, 1 passed" in output and 'the answer lacks "x"' in output and "test_agent[b]" in output
     del os.environ["ANTHROPIC_API_KEY"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from goppi import Agent, Limits
+from goppi import Agent, Deny, Hooks, Limits
 from goppi.testing import Fault, Reply, call
 
 WORK = [call("get_ticket", ticket_id="010"), call("refund", amount=39000), "39,000원을 환불했습니다."]
@@ -142,3 +142,20 @@ def test_a_grader_that_gives_no_verdict_is_no_pass_and_a_failed_trial_is_not_gra
     result = try_case(scripted(["OK", "PASS", "PASS", "PASS"])[0], "expect: {rubric: Polite.}")
     assert result.trials[0].broken and "the rubric was not graded" in result.problems[0]
     assert not try_case(scripted(["OK"])[0], "expect: {rubric: Polite., contains: x}").passed
+
+
+def test_a_call_that_a_hook_refused_was_tried_but_not_made(scripted, desk, try_case):
+    def refuse(context, call):
+        raise Deny("never")
+
+    agent, _ = scripted(lambda request: "OK" if request.results else call("refund", amount=5), tools=[desk])
+    assert try_case(agent, "approvals: [{tool: refund, answer: deny}]\nexpect: {calls: refund}").passed
+    guarded = agent.replace(hooks=Hooks(before_tool=refuse))
+    assert try_case(guarded, "expect: {calls: refund}").problems == ["refund was not called"]
+    assert not try_case(guarded, "expect: {not_calls: refund}").passed
+
+
+def test_hangul_that_a_json_answer_spells_in_escapes_is_found(scripted, try_case):
+    agent, _ = scripted(lambda _: r'{"text": "\ud658\ubd88 \"ok\""}')
+    assert try_case(agent, "expect: {not_contains: 환불}").problems == ['the answer has "환불"']
+    assert try_case(agent, r"""expect: {equals: '{"text": "환불 \"ok\""}'}""").passed

@@ -9,7 +9,7 @@ from typing import Any
 
 from goppi.core.display import counted
 from goppi.core.run import Call, Run
-from goppi.core.values import decode
+from goppi.core.values import decode, encode
 from goppi.evals.fields import Field
 from goppi.evals.measures import NOUNS, figure
 from goppi.evals.patterns import CallPattern, brief, composed, fits
@@ -25,7 +25,7 @@ _KEYS = (
     *("contains", "not_contains", "equals", "regex", "output", "calls", "not_calls", "order"),
     *(*_CEILINGS, "check", "rubric", "status"),
 )
-_NEVER_MADE = ("invalid", "held", "skipped")
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 Modules = dict[Path, dict[str, Any]]  # So that a file of checks is run once for a suite.
 
 
@@ -96,7 +96,7 @@ class Expect:
                 yield f"{NOUNS[measure]}: {found} is over {key}, {figure(measure, ceiling)}"
 
     def _unmet_by_answer(self, run: Run[Any]) -> Iterator[str]:
-        answer = composed(run.partial_text)
+        answer = composed(_unescaped(run.partial_text))
         yield from (f"the answer lacks {brief(text)}" for text in self.contains if text not in answer)
         yield from (f"the answer has {brief(text)}" for text in self.not_contains if text in answer)
         yield from (f"the answer does not match /{regex.pattern}/" for regex in self.regex if not regex.search(answer))
@@ -106,7 +106,7 @@ class Expect:
             yield from _unmet_by_output(self.output, _output_of(run), "output")
 
     def _unmet_by_calls(self, calls: list[Call]) -> Iterator[str]:
-        made = [call for call in calls if call.outcome not in _NEVER_MADE]
+        made = list(filter(_was_made, calls))
         for pattern, times in self.calls:
             count = sum(map(pattern.matches, made))
             if times is not None and count != times:
@@ -123,13 +123,27 @@ class Expect:
             yield f"the calls are not in the order {order}: they were {brief([call.name for call in made])}"
 
 
+def _was_made(call: Call) -> bool:
+    """One that reached an approver was, whatever the answer. One that the agent's own code refused was not."""
+    return call.outcome not in ("invalid", "held", "skipped") and (call.outcome != "denied" or bool(call.decisions))
+
+
+def _unescaped(answer: str) -> str:
+    """In JSON, a model may spell Hangul in escapes, where `not_contains` would never find it."""
+    try:
+        decode(answer)
+    except (ValueError, RecursionError):
+        return answer
+    return _JSON_STRING.sub(lambda string: encode(decode(string[0])).decode(), answer)
+
+
 def _output_of(run: Run[Any]) -> Any:
     from pydantic_core import to_json
 
     output = run.output if run.status == "done" else run.partial_text
     try:
         return decode(output if isinstance(output, str) else to_json(output))  # Without `output=` it is JSON text.
-    except ValueError:
+    except (ValueError, RecursionError):
         return output
 
 

@@ -58,4 +58,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         cases = load_suite(folder / marker.args[0])
     except SetupError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    metafunc.parametrize(_FIXTURE, [pytest.param(CaseTest(case, options), id=case.name) for case in cases])
+    metafunc.parametrize(_FIXTURE, [CaseTest(case, options) for case in cases])
+
+
+def pytest_make_parametrize_id(val: object) -> str | None:
+    """pytest would escape the Hangul of an id that it got any other way, and `-k` would not find it."""
+    return repr(val.case.name)[1:-1] if isinstance(val, CaseTest) else None
