@@ -1,0 +1,1 @@
+"""The parts of `bench.faults`: the cases, the worker that meets them, and one file for each library."""
