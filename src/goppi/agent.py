@@ -110,7 +110,7 @@ class Agent(Generic[Output]):
             raise SetupError("Agent(deps=) takes a function of the run's owner; give a value as run(deps=)")
         if client is not None and (base_url or api_key):
             raise SetupError("client= brings its own address and credentials; leave out base_url= and api_key=")
-        self.name, self.model, self.limits, self.store = name, model, limits or Limits(), store
+        self.name, self.model, self.limits, self.store = well_formed(name), model, limits or Limits(), store
         self._options["tools"] = gather(tools)  # An iterator is spent by now.
         self._toolsets = connecting(self._options["tools"])
         self._output = None if output in (None, str) else OutputType(output)
@@ -339,7 +339,8 @@ class Agent(Generic[Output]):
             is_open = self._writer and self._writer.pid == os.getpid()
             return self._open() if is_open else await in_thread(self._open), None
         group = await flow.group(self._open)
-        if self.store not in (None, MEMORY) and await in_thread(self._open) is not group.writer:
+        both_in_memory = self.store == group.writer.store.location == MEMORY
+        if self.store is not None and not both_in_memory and await in_thread(self._open) is not group.writer:
             raise SetupError(f"{self.name} has another store than its workflow; give the workflow that store=.")
         return group.writer, group
 
@@ -368,7 +369,7 @@ class Agent(Generic[Output]):
 
 def _task(prompt: Prompt, options: RunOptions) -> Task:
     if unknown := options.keys() - RunOptions.__optional_keys__:
-        raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     after, context, run_id = options.get("after"), options.get("context"), options.get("run_id")
     if not isinstance(context, str | None):
         raise SetupError(f"context= takes text, not {type(context).__name__}; objects for tools go in deps=")

@@ -144,3 +144,26 @@ def test_progress_shows_only_at_a_terminal(scripted, capsys, monkeypatch, termin
 def test_bad_arguments(scripted, options):
     with pytest.raises(SetupError):
         scripted([])[0].map(**{"prompts": ["a"]} | options)
+
+
+@pytest.mark.parametrize("limits", [None, Limits(usd=1)])
+@pytest.mark.parametrize("threads", [True, False])
+def test_waiting_items_are_resumed_side_by_side(scripted, desk, limits, threads):
+    agent, model = scripted(lambda r: call("refund", amount=int(r.prompt)) if r.turn == 1 else "Paid", tools=desk)
+    runs = agent.map(list("123456"), run_id="job", limits=limits)
+    for run in runs:
+        agent.approve(run.id, run.pending[0].id)
+
+    async def resume(run):
+        return await (asyncio.to_thread(asyncio.run, agent.aresume(run.id)) if threads else agent.aresume(run.id))
+
+    async def resume_all():
+        return await asyncio.gather(*map(resume, runs))
+
+    assert [run.text for run in asyncio.run(resume_all())] == ["Paid"] * 6
+    assert [(run.status, run.cost) for run in open_store().runs()] == [("done", pytest.approx(model.bill))]
+
+
+def test_none_lifts_the_turns_of_each_item(scripted, desk):
+    agent, _ = scripted([call("add_note", text="x"), "Noted"], tools=desk, limits=Limits(turns=1))
+    assert agent.map(["a"], limits=Limits(turns=None))[0].text == "Noted"

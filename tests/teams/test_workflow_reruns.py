@@ -170,3 +170,37 @@ def test_the_error_of_a_run_that_is_still_running_ends_it_as_failed():
         flow.step("first", int)
         _ = flow.run.text
     assert flow.run.status == "failed"
+
+
+def test_an_answer_from_before_the_output_type_changed(scripted, desk):
+    agent, _ = scripted(["Plain"], tools=desk)
+    for each in (agent, agent.replace(output=int)):
+        with goppi.workflow("w"):
+            run = each.run("Go")
+    with pytest.raises(SetupError, match="another output type"):
+        _ = run.output
+    assert run.text == "Plain"
+
+
+def test_an_agent_in_memory_is_not_written_to_disk(scripted):
+    agent, _ = scripted(["One", "Two"], store=":memory:")
+    with goppi.workflow("w"):
+        assert [each.run("Go").text for each in (agent, agent.replace(store=":memory:"))] == ["One", "Two"]
+    with pytest.raises(SetupError, match="another store"), goppi.workflow("w") as flow:
+        flow.step("first", int)
+        agent.run("Go")
+
+
+def test_a_step_is_named_by_text_and_may_take_bytes():
+    for _ in range(2):
+        with goppi.workflow("w") as flow:
+            assert flow.step("size\ud800", len, b"\xff") == 1
+            with pytest.raises(SetupError, match="its name"):
+                flow.step(5, int)
+
+
+def test_ctrl_c_says_how_to_go_on():
+    with pytest.raises(KeyboardInterrupt, match="again with the id 'w'"), goppi.workflow("w") as flow:
+        flow.step("first", int)
+        raise KeyboardInterrupt
+    assert flow.run.reason == "interrupted"

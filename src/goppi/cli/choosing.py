@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from goppi.agent import Agent
+from goppi.cli import views
 from goppi.cli.default_agent import default_agent
 from goppi.cli.loading import load_agent
 from goppi.cli.options import existing_store
@@ -18,6 +19,7 @@ from goppi.cli.terminal import as_json
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import well_formed
+from goppi.store.base import Store, Stored
 
 if TYPE_CHECKING:
     from goppi.demo import Demo
@@ -50,9 +52,11 @@ def choose_agent(
     if earlier is not None:
         opened = existing_store(store or (agent.store if agent else None))
         earlier = opened.resolve(earlier)
-        origin = origin_of(opened.load(earlier))
+        origin = origin_of(stored := opened.load(earlier))
+        _check_earlier(opened, stored, store, resumes=resumes)
         if not origin and not agent:
-            raise SetupError(f"Run {earlier} was started from Python; name its agent too, as FILE.py:NAME.")
+            how = "is a subagent's" if _is_a_subagents(opened, stored) else "was started from Python"
+            raise SetupError(f"Run {earlier} {how}; name its agent too, as FILE.py:NAME.")
         must_name = source if resumes and not origin else None
         if not agent and origin and origin.agent:
             agent, name = load_agent(origin.agent)
@@ -77,3 +81,19 @@ def choose_agent(
         agent = agent.replace(**given) if given else agent
         agent._source = as_json(origin)
         yield Chosen(agent, earlier, Hints(agent.store, must_name), demo)
+
+
+def _check_earlier(store: Store, stored: Stored, location: str | None, *, resumes: bool) -> None:
+    """Before the user is asked to name an agent that would not help."""
+    started = stored.started
+    if started.kind != "agent" and not resumes:
+        raise SetupError(f"{started.run_id} is a {started.kind}, which has no conversation; give one of its runs.")
+    if started.kind != "agent" or (resumes and _is_a_subagents(store, stored)):
+        what = "subagent's run" if started.kind == "agent" else started.kind
+        how = views.continuation(store, stored, location)
+        raise SetupError(f"{started.run_id} is a {what}, which is not resumed by itself. {how}".rstrip())
+
+
+def _is_a_subagents(store: Store, stored: Stored) -> bool:
+    parent = stored.started.parent
+    return parent is not None and store.load(parent).started.kind == "agent"

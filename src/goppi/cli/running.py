@@ -49,6 +49,9 @@ def run(
     with choose_agent(source, after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
         prompt = read_prompt() if words[-1] == "-" else words[-1]
         begin = partial(chosen.agent.run, prompt, after=chosen.earlier, run_id=run_id, context=context)
+        if run_id and limits.given:  # The run may exist, with other limits.
+            chosen.agent.submit(prompt, after=chosen.earlier, run_id=run_id, context=context)
+            begin = partial(chosen.agent.resume, run_id, limits=limits)
         report(chosen, drive(chosen, begin, json=json), json=json)
 
 

@@ -4,11 +4,12 @@ import getpass
 import os
 import time
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any, Literal
 
 from goppi.core import steps
-from goppi.core.entries import Cancelled, Decided
-from goppi.core.errors import Conflict, NotFound
+from goppi.core.entries import Cancelled, Decided, Ended
+from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.run import Call
 from goppi.core.state import State
 from goppi.core.values import describe, well_formed
@@ -34,6 +35,8 @@ def decide(
     parking: str | None = None,
 ) -> None:
     """`parking` names the question that the person saw, where time may have passed since."""
+    if not isinstance(reason, str | None):  # The journal could not be read again.
+        raise SetupError(f"reason= takes text, not {type(reason).__name__}")
     state, call = _find(store, run_id, call_id)
     if not call.needs:
         last = call.decisions[-1] if call.decisions else None
@@ -47,7 +50,7 @@ def decide(
     parking, content = state.parking(call), None
     if verdict == "settled":
         content = describe(result_content(result)) if is_error else result_content(result)
-    decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, is_error)
+    decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, bool(is_error))
     store.post(state.started.run_id, parking, decision)
 
 
@@ -76,6 +79,8 @@ async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
             await journal.claim()
             if journal.state.cancelled:
                 loop.account_for_crash(journal)
+                if not journal.state.ended:  # The time since its process died is not time that it ran.
+                    journal.record(Ended(journal.state.last_at, *astuple(steps.CUT_OFF)))
                 await loop.end(journal, steps.cancelled(journal.state))
 
 

@@ -3,32 +3,31 @@
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import (
     AbstractContextManager,
-    AsyncExitStack,
     asynccontextmanager,
     contextmanager,
     nullcontext,
     suppress,
 )
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from goppi.core import steps
-from goppi.core.entries import Kind, Resumed, Started, Status
-from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError
+from goppi.core.entries import Kind, Resumed, Started
+from goppi.core.errors import Conflict, GoppiError, NotFound
 from goppi.core.limits import Limits
-from goppi.core.run import RunError, is_eval
+from goppi.core.run import RunError
 from goppi.core.steps import Finish
 from goppi.core.values import Json
-from goppi.runtime import loop
+from goppi.runtime import blocking, loop
 from goppi.runtime.journal import Journal, open_journal
 from goppi.runtime.matching import Keys
-from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import Node
 from goppi.runtime.writer import Writer
 
-_UNFINISHED = Finish("stopped", "unfinished", "some of its work is left; run it again with the same id.")
+T = TypeVar("T")
 
 
 class Group:
@@ -81,52 +80,18 @@ async def open_group(
             if started.parent not in (None, above):  # It would bring that one's results, or slip out of its cap.
                 raise Conflict(f"The {kind} {run_id} is a part of {started.parent}; run it there, or use another id.")
             journal.record(Resumed(time.time(), whole))
-        async with _held(journal, parent) as group:
+        async with hold(journal, parent) as group:
             group.limits_for_each = {name: limits.given[name] for name in ("turns", "tokens") if name in limits.given}
             yield group
 
 
-@asynccontextmanager
-async def above(writer: Writer, started: Started, open_now: Node | None) -> AsyncIterator[Node | None]:
-    """Reopen the groups over a run that is resumed by itself, so that their caps and totals cover it."""
-    held = {node.journal.run_id: node for node in open_now.lineage()} if open_now else {}
-    chain, run_id = [], started.run_id
-    while started.parent and started.parent not in held:
-        state = await in_thread(lambda parent: writer.store.load(parent).state(), started.parent)
-        if (started := state.started).kind == "agent":
-            raise SetupError(f"Run {run_id} is a subagent's; resume the run above it, {started.run_id}.")
-        if is_eval(started.kind, started.agent):
-            raise SetupError(f"Run {run_id} is a trial of an eval, whose effects were not real; run the eval again.")
-        chain.append((started.run_id, state.limits.usd is not None))
-    node = held.get(started.parent or "")
-    async with AsyncExitStack() as stack:
-        for group_id, _ in reversed(chain):
-            journal = await stack.enter_async_context(open_journal(writer, group_id))
-            try:
-                await journal.claim()
-            except Conflict as conflict:
-                if node or any(capped for _, capped in chain):
-                    raise Conflict(f"{conflict} Run {run_id} is under its cap; resume it after that.") from None
-                break  # With no cap to keep, the group can catch up later.
-            status = journal.state.status
-            journal.record(Resumed(time.time()))
-            group = await stack.enter_async_context(_held(journal, node, thorough=False))
-            stack.callback(_conclude_reopened, group, status)
-            node = group.node
-        yield node
-
-
-def _conclude_reopened(group: Group, status: Status) -> None:
-    """A map is done when its runs are. A workflow's code has yet to go on."""
-    state = group.node.journal.state
-    if state.children.any_waiting():
-        group.finish = steps.WAITING
-    elif status != "done" and (state.started.kind != "map" or status != "waiting" or state.children.unfinished):
-        group.finish = _UNFINISHED
+async def in_background(coroutine: Coroutine[Any, Any, T]) -> T:
+    """On the loop where groups live that have no one task of their own. It finishes even if we are cancelled."""
+    return await asyncio.shield(asyncio.wrap_future(blocking.submit(coroutine)))
 
 
 @asynccontextmanager
-async def _held(journal: Journal, parent: Node | None, *, thorough: bool = True) -> AsyncIterator[Group]:
+async def hold(journal: Journal, parent: Node | None, *, thorough: bool = True) -> AsyncIterator[Group]:
     node, state = Node(journal, parent), journal.state
     await node.open(thorough=thorough)
     await journal.commit()

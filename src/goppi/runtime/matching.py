@@ -59,6 +59,8 @@ def as_input(arguments: Any, what: str) -> Any:
     def steady(value: Any) -> Any:
         if isinstance(value, Iterator):
             raise SetupError(f"{what} include a {type(value).__name__}, which would be used up; give a list or a path.")
+        if isinstance(value, bytes):
+            return digest(value)
         if isinstance(value, BaseModel):
             return steady(value.model_dump())
         if dataclasses.is_dataclass(value) and not isinstance(value, type):

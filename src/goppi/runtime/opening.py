@@ -29,7 +29,7 @@ from goppi.core.limits import Limits
 from goppi.core.run import Run
 from goppi.core.state import State
 from goppi.core.values import Json, digest, text_block
-from goppi.runtime import groups, loop, renewal
+from goppi.runtime import loop, renewal, reopening
 from goppi.runtime.definition import Definition
 from goppi.runtime.groups import Group
 from goppi.runtime.hooks import HookChain
@@ -182,7 +182,7 @@ class Engine:
             return await self._as_it_is(started.run_id, occasion)
         if occasion.spawned or not started.parent:
             return await self._continue(started.run_id, occasion)
-        async with groups.above(self.writer, started, occasion.parent) as parent:
+        async with reopening.above(self.writer, started, occasion.parent) as parent:
             return await self._continue(started.run_id, replace(occasion, parent=parent))
 
     async def _as_it_is(self, run_id: str, occasion: Occasion) -> Run[Any]:

@@ -18,7 +18,7 @@ from goppi.core.limits import Limits
 from goppi.core.run import Run, check_id
 from goppi.core.values import decode, encode, well_formed
 from goppi.runtime import blocking
-from goppi.runtime.groups import Group, busy, open_group
+from goppi.runtime.groups import Group, busy, in_background, open_group
 from goppi.runtime.matching import as_input, as_json
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.writer import Writer, writer_for
@@ -63,20 +63,20 @@ class Workflow:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._leave()
+        self._leave(error)
         blocking.wait_for(self._close(error))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        self._leave()
+        self._leave(error)
         try:
             if self._group and isinstance(error, Exception | None):
                 # What other tasks have begun is paid for, and may have effects: let it finish and be recorded.
                 await self._group.idle()
         finally:
-            await asyncio.shield(asyncio.wrap_future(blocking.submit(self._close(error))))
+            await in_background(self._close(error))
 
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)` in its JSON form, or what it gave when the workflow last got this far."""
@@ -131,9 +131,11 @@ class Workflow:
         finally:
             _current.reset(outer)
 
-    def _leave(self) -> None:
+    def _leave(self, error: BaseException | None) -> None:
         self._active = False
         _current.reset(self._token)
+        if isinstance(error, KeyboardInterrupt) and self._group:
+            error.add_note(f"The workflow is saved. Continue by running it again with the id {self.id!r}.")
 
     async def _close(self, error: BaseException | None) -> None:
         if self._opened:
@@ -143,9 +145,11 @@ class Workflow:
     async def _find(self, name: str, args: Any, kwargs: Any) -> tuple[Group, str]:
         if not self._active:
             raise SetupError(f"A step belongs inside `with workflow({self.id!r})`")
+        if not isinstance(name, str):
+            raise SetupError(f"A step's first argument is its name, not {type(name).__name__}")
         input = as_input([args, kwargs], f"The arguments of the step {name!r}")
         group = await self.group(lambda: writer_for(open_store()))
-        return group, group.keys.next("step", name, input)
+        return group, group.keys.next("step", well_formed(name), input)
 
     async def _record(self, group: Group, key: str, name: str, value: Any, began: float) -> Any:
         value = as_json(value, f"The step {name!r} ran, but its result")

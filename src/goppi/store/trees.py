@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from goppi.core.entries import Tallied
-from goppi.core.errors import NotFound
+from goppi.core.errors import NotFound, SetupError
 from goppi.core.run import Call, Run
 from goppi.core.state import State
 from goppi.store.base import Store
@@ -16,7 +17,15 @@ from goppi.store.base import Store
 def load_run(store: Store, run_id: str, parse: Callable[[str], Any] | None = None) -> Run[Any]:
     stored = store.load(run_id)
     state = stored.state()
-    return state.snapshot(parse, abandoned=not stored.held, below=catch_up(store, state))
+    checked = partial(_parse_stored, parse, run_id) if parse else None
+    return state.snapshot(checked, abandoned=not stored.held, below=catch_up(store, state))
+
+
+def _parse_stored(parse: Callable[[str], Any], run_id: str, text: str) -> Any:
+    try:
+        return parse(text)
+    except Exception as error:
+        raise SetupError(f"Run {run_id} was answered for another output type; read its `text` instead.") from error
 
 
 def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
