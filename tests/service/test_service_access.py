@@ -1,6 +1,8 @@
 import json
 import logging
+import re
 from contextvars import ContextVar
+from urllib.parse import urlencode
 
 import pytest
 from fastapi import FastAPI, HTTPException
@@ -156,6 +158,16 @@ def test_an_app_that_passes_on_its_lifespan_resumes_runs_before_any_request(agen
             until(lambda: agents[0].get(left_over.id).status == "done")
             ann.prefix = "/agents"
             assert ann.run("hello")["status"] == "done"
+
+
+def test_an_approval_in_the_viewer_needs_the_role_and_continues_the_run(ann):
+    run = ann.run("refund")
+    parking = re.findall(r'name="parking" value="(\w+)"', ann.by("민아").get("/ui/inbox").text)[0]
+    form = urlencode({"run": run["id"], "parking": parking, "verdict": "approved"})
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    assert [ann.by(who).post("/ui/decide", form, headers).status for who in ("ann", "prom", "민아")] == [403, 403, 303]
+    assert ann.result(run["id"])["turns"][0]["calls"][0]["decisions"][0]["by"] == "민아"
+    assert ann.get("/ui").status == 307
 
 
 def test_tokens_come_from_the_environment(monkeypatch):

@@ -2,12 +2,14 @@ import asyncio
 import socket
 from pathlib import Path
 
+import pytest
 from helpdesk import until
 from served_desk import STORY
-from service_client import TOKEN, numbered, up_to
+from servers import Postgres
+from service_client import TOKEN, TOKENS, in_thread, numbered, up_to
 
 from goppi import Agent, Retries
-from goppi.service import following, watching
+from goppi.service import create_app, following, watching
 from goppi.service.scheduling import Committed, Delta
 from goppi.testing import Fault, Reply, ScriptedModel
 
@@ -83,6 +85,21 @@ def test_a_run_that_another_service_advances_is_followed_through_the_store(serve
         Path("gate").touch()
         seen += events
     assert (numbered(seen), texts(seen)) == (LOOK, ["Let me.", "Done: seen for <ann>"])
+
+
+@pytest.mark.long
+def test_two_services_share_postgresql(agents):
+    with Postgres(fsync=False) as postgres:
+        url = postgres.new_database()
+        with (
+            in_thread(create_app(agents, store=url, tokens=TOKENS, daily_usd=1)) as one,
+            in_thread(create_app(agents, store=url, tokens=TOKENS)) as other,
+        ):
+            run = one.run("delegate")
+            assert other.by("민아").decide(run).status == 202
+            assert one.events(run["id"])[-1]["run"]["status"] == "done"
+            assert numbered(one.events(run["id"])) == numbered(other.events(run["id"]))
+            assert [listed["id"] for listed in other.get("/v1/runs").json["runs"]] == [run["id"]]
 
 
 def test_the_stream_of_an_abandoned_run_ends(ann, agents):

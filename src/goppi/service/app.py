@@ -35,7 +35,7 @@ Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Response]]
 
 class App(FastAPI):
     def __init__(self, service: Service, drain_seconds: float) -> None:
-        super().__init__(title="goppi", version="1", openapi_url=None, lifespan=self.lifespan, redirect_slashes=False)
+        super().__init__(title="goppi", version="1", openapi_url=None, lifespan=self.lifespan)
         self.service, self.drain_seconds = service, drain_seconds
 
     @asynccontextmanager
