@@ -38,13 +38,10 @@ def test_appends_of_one_run_can_share_a_batch(store):
 
 def test_append_now_is_fenced_too_and_never_takes_a_durable_write(store):
     run = Held(store)
-    assert store.append_now(run.next(durable=True)) is None
+    assert store.append_now([run.next(durable=True)]) is None
     for append, refused in [(run.next(token="other"), True), (run.next(), False), (run.next(), True)]:
-        try:
-            result = store.append_now(append)
-        except Conflict as error:
-            result = error
-        assert isinstance(store.append([append])[0] if result is None else result, Conflict) == refused
+        (result,) = store.append_now([append]) or store.append([append])
+        assert isinstance(result, Conflict) == refused
     assert len(store.load("run").entries) == 2
 
 

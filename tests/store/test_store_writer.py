@@ -78,6 +78,18 @@ def test_runs_that_wait_for_the_store_share_a_commit(scripted, monkeypatch):
     assert sum(batches[:2]) >= 20 and max(batches) <= 20
 
 
+def test_many_runs_on_one_loop_share_commits_and_lose_nothing(scripted, monkeypatch, desk):
+    store, batches = open_store("runs.db"), []
+    append_now = store.append_now
+    monkeypatch.setattr(store, "append_now", lambda batch: batches.append(len(batch)) or append_now(batch))
+    agent, _ = scripted(
+        lambda r: call("add_note", text=r.prompt) if r.turn == 1 else "Done", store="runs.db", tools=desk
+    )
+    runs = agent.map([str(n) for n in range(100)], concurrency=100)
+    assert max(batches) > 1 and len(desk.done) == 100
+    assert [agent.get(run.id).turns for run in runs] == [run.turns for run in runs]
+
+
 def test_a_locked_store_delays_a_run_but_not_the_event_loop(scripted):
     store = open_store("runs.db")
     agent, model = scripted(["Hello"], store="runs.db")

@@ -13,6 +13,8 @@ from goppi.runtime import threads
 from goppi.store.base import Append, Store
 
 WATCH_SECONDS = 0.1
+_CROWD = 16  # Runs in progress; with fewer, their writes rarely meet.
+_Waiting = tuple[Append, asyncio.Future[bool | Exception]]
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
 _choosing = threading.Lock()
 
@@ -36,6 +38,7 @@ if hasattr(os, "register_at_fork"):
 class Writer:
     """A write that need not wait is made on the spot. The rest queue for a thread and share its commits.
 
+    Among many runs, the writes of one pass of an event loop share a commit too.
     A run waits for each of its writes, so the queue never holds more than the runs in progress do.
     """
 
@@ -43,24 +46,53 @@ class Writer:
         self.store = store
         self.pid = os.getpid()  # A forked child needs a writer of its own.
         self._lock = threading.Lock()
-        self._queue: list[tuple[Append, asyncio.Future[bool | Exception]]] = []
+        self._queue: list[_Waiting] = []
+        self._gathered: dict[asyncio.AbstractEventLoop, list[_Waiting]] = {}
         self._draining = False
         self._watched: dict[str, Callable[[], object]] = {}
         self._watching = False
 
     async def write(self, append: Append) -> bool:
         """Whether a cancel waits. If the caller is cancelled the write still happens, before any later one."""
-        if not self._draining and (cancelled := self.store.append_now(append)) is not None:
-            return cancelled
-        future: asyncio.Future[bool | Exception] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        gathered = self._gathered.get(loop)
+        if gathered is None and len(self._watched) >= _CROWD:
+            gathered = self._gathered[loop] = []
+            loop.call_soon(self._flush, loop)
+        if gathered is None and (results := self._write_now([append])):
+            result = results[0]
+        else:
+            waiting = append, loop.create_future()
+            if gathered is None:
+                self._enqueue([waiting])
+            else:
+                gathered.append(waiting)
+            result = await waiting[1]
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _write_now(self, batch: list[Append]) -> list[bool | Exception] | None:
+        try:
+            return None if self._draining else self.store.append_now(batch)
+        except Exception as error:
+            return [error] * len(batch)
+
+    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
+        batch = self._gathered.pop(loop)
+        if results := self._write_now([append for append, _ in batch]):
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)
+        else:
+            self._enqueue(batch)
+
+    def _enqueue(self, batch: list[_Waiting]) -> None:
         with self._lock:
-            self._queue.append((append, future))
+            self._queue += batch
             if not self._draining:
                 self._draining = True
                 threads.submit(self._drain)
-        if isinstance(result := await future, Exception):
-            raise result
-        return result
 
     def _drain(self) -> None:
         while True:

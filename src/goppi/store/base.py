@@ -104,8 +104,8 @@ class Store(Protocol):
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
         """One commit. For each: whether a cancel waits in its inbox, or why it was refused."""
 
-    def append_now(self, append: Append) -> bool | None:
-        """As `append`, if that is possible without waiting for a lock or a disk; else None. Raises a refusal."""
+    def append_now(self, batch: Sequence[Append]) -> list[bool | Exception] | None:
+        """As `append`, if that is possible without waiting for a lock or a disk; else None."""
 
     def post(self, run_id: str, key: str, message: Entry) -> None:
         """Leave a message for the run's holder. Raises `Conflict` if `key` was ever used for this run."""

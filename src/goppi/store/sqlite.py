@@ -85,22 +85,21 @@ class SqliteStore(SqlStore):
             raise StoreError(f"Cannot write beside the store {self.location} ({error}); choose another.") from None
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
-        results: list[bool | Exception] = []
         with self._database.writing(durable=any(a.durable for a in batch), size=sum(map(_size, batch))) as db:
-            for append in batch:
-                try:
-                    results.append(_append(db, append))
-                except Conflict as refusal:  # Raised before anything is written.
-                    results.append(refusal)
-        return results
+            return _append_all(db, batch)
 
-    def append_now(self, append: Append) -> bool | None:
-        if append.durable or not (db := self._database.begin_now(_size(append))):
+    def append_now(self, batch: Sequence[Append]) -> list[bool | Exception] | None:
+        size = 0
+        for append in batch:
+            if append.durable:
+                return None
+            size += _size(append)
+        if not (db := self._database.begin_now(size)):
             return None
         try:
-            cancel_waits = _append(db, append)
+            results = _append_all(db, batch)
             db.execute("COMMIT")  # Unlike `commit()`, this is compiled only once.
-            return cancel_waits
+            return results
         except sqlite3.Error:
             return None  # `append` will try again and say what is wrong.
         finally:
@@ -140,6 +139,16 @@ class SqliteStore(SqlStore):
 
 def _size(append: Append) -> int:
     return sum(map(len, append.entries)) + sum(map(len, append.blobs.values()))
+
+
+def _append_all(db: sqlite3.Connection, batch: Sequence[Append]) -> list[bool | Exception]:
+    results: list[bool | Exception] = []
+    for append in batch:
+        try:
+            results.append(_append(db, append))
+        except Conflict as refusal:  # Raised before anything is written.
+            results.append(refusal)
+    return results
 
 
 def _append(db: sqlite3.Connection, append: Append) -> bool:

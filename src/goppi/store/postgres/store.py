@@ -88,7 +88,7 @@ class PostgresStore(SqlStore):
             for append, (word,) in zip(batch, words, strict=True)
         ]
 
-    def append_now(self, append: Append) -> bool | None:
+    def append_now(self, batch: Sequence[Append]) -> list[bool | Exception] | None:
         return None
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
