@@ -119,3 +119,14 @@ def test_two_stores_in_one_namespace_keep_their_runs_apart(fleet, deploy, tempor
         assert other.at_rest(run_id)["text"] == "Theirs."
         eventually(lambda: {"COMPLETED", "RUNNING"} <= set(asyncio.run(statuses(run_id))))
     assert Agent(store=fleet.store).get(run_id).turns == []
+
+
+def test_the_daily_cap_counts_what_another_worker_has_spent(fleet):
+    costly = plan(("note", "words " * 10_000))
+    first = fleet.worker(DESK)
+    spent = fleet.at_rest(fleet.start("desk", costly))["cost"]
+    first.terminate()
+    first.wait()
+    fleet.worker(DESK, "--daily-usd", spent)
+    run = fleet.at_rest(fleet.start("desk", plan("Hello.")))
+    assert (run["status"], run["reason"], run["cost"]) == ("stopped", "daily_usd", 0)

@@ -35,15 +35,15 @@ def worker(
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
-        def drain() -> None:
-            if not stop.is_set():  # Supervisors repeat SIGTERM.
-                warn(f"Handing runs over at their next step, within {drain_seconds:g} s.")
-                stop.set()
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
+        def drain(*_: object) -> None:
+            signal.signal(signal.SIGTERM, lambda *_: None)  # Supervisors repeat it.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            loop.call_soon_threadsafe(warn, f"Handing runs over at their next step, within {drain_seconds:g} s.")
+            loop.call_soon_threadsafe(stop.set)
 
         def on_ready() -> None:
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(drain))
+                signal.signal(number, drain)
             warn(f"Working for {', '.join(runner.agents)} on {temporal}")
 
         await work(

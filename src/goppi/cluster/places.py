@@ -14,6 +14,12 @@ from goppi.core.values import digest
 from goppi.store.base import Store
 from goppi.store.postgres.store import PostgresStore
 
+# In an outage, the last two would warn of every retry of every run's heartbeat.
+_CORE_LOG = (
+    "error,temporalio_sdk_core=warn,temporalio_client::retry=error,"
+    "temporalio_sdk_core::worker::activities::activity_heartbeat_manager=error"
+)
+
 
 def shared(store: Store) -> PostgresStore:
     if not isinstance(store, PostgresStore):
@@ -52,5 +58,5 @@ async def connect(address: str, namespace: str | None) -> Client:
 @cache
 def _runtime() -> Runtime:
     """Temporal's core would otherwise print past the log, and in colour."""
-    forwarded = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio")))
+    forwarded = LoggingConfig(_CORE_LOG, LogForwardingConfig(logging.getLogger("temporalio")))
     return Runtime(telemetry=TelemetryConfig(logging=forwarded))
