@@ -16,8 +16,7 @@ from bench.tasks import MODEL, OUTPUT_TOKENS, Task
 from bench.threads import Threads
 from goppi.claude.prices import Pricer
 from goppi.core.values import Json
-from goppi.testing import Clock, Reply, Request, ScriptedModel, tokens
-from goppi.testing.limits import RateLimits
+from goppi.testing import Clock, RateLimits, Reply, Request, ScriptedModel, tokens
 from goppi.testing.server import messages_handler, serve_handler
 
 _SLOW_SECONDS = 12 * 60

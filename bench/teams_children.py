@@ -8,8 +8,7 @@ from bench.interface import API_KEY, TEXT
 from bench.tasks import Task
 from goppi import Agent, tool
 from goppi.core.events import Event
-from goppi.testing import Reply, Request, ScriptedModel, call
-from goppi.testing.limits import RateLimits
+from goppi.testing import RateLimits, Reply, Request, ScriptedModel, call
 
 _CHILD = Task(("search_order",) * 2)
 _EVENTS_A_REPLY = 30

@@ -5,8 +5,9 @@ A thread saves the upload and nothing else: the whole conversation is billed, an
 
 import time
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+from goppi.claude.failures import Failure
 from goppi.claude.stream import Reader
 from goppi.core.values import Json, decode, encode
 from goppi.testing import Fault, ScriptedModel
@@ -36,7 +37,8 @@ class Threads:
                 if thread and isinstance(part, Head):
                     reader.begin(part.status, part.headers)
                 elif thread:
-                    reader.feed(part)
+                    with suppress(Failure):  # An error event is for the client.
+                        reader.feed(part)
                     self._keep(body, reader)
                 yield part
 

@@ -17,9 +17,9 @@ REQUIREMENTS = {
     "goppi": ["--editable", str(ROOT)],
     "sdk": ["anthropic"],
     "floor": ["anthropic[aiohttp]", "msgspec"],
-    "pydantic_ai": ["pydantic-ai-slim[anthropic]"],
+    "pydantic_ai": ["pydantic-ai-slim[anthropic,dbos]"],
     "langgraph": ["langchain", "langchain-anthropic", "langgraph-checkpoint-sqlite"],
-    "agno": ["agno", "anthropic"],
+    "agno": ["agno[sqlite]", "anthropic"],
     "strands": ["strands-agents[anthropic]"],
 }
 

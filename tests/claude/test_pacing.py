@@ -10,11 +10,8 @@ from goppi import Agent, Limits, Retries, RunError, tool, workflow
 from goppi.claude.allowance import Reading
 from goppi.claude.pacing import pacer_for
 from goppi.claude.transport import connect
-from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
-from goppi.testing.limits import RateLimits
+from goppi.testing import Clock, Fault, RateLimits, Reply, ScriptedModel, call
 from goppi.testing.rules import Refused
-
-UNCAPPED = Limits(usd=None)
 
 
 @tool(effect="read")
@@ -108,6 +105,17 @@ def test_what_another_process_uses_is_allowed_for(skipping):
     agent.run("This one brings the news")
     agent.map(["Next"] * 5)
     assert (model.request_count, model.rate_limited) == (7, 0)
+
+
+def test_processes_that_share_a_limit_slow_down_as_they_are_refused(skipping):
+    limits = RateLimits(requests=60, per_second=True)
+    models = [ScriptedModel(lambda _: "OK", rate_limits=limits) for _ in range(2)]  # Each has a pacer of its own.
+
+    async def both():
+        return await asyncio.gather(*(agent_on(model).amap(["Go"] * 100) for model in models))
+
+    assert {run.status for runs in asyncio.run(both()) for run in runs} == {"done"}
+    assert sum(model.rate_limited for model in models) < 100
 
 
 def test_a_request_larger_than_the_whole_limit_goes_when_the_bucket_is_full(skipping):
@@ -273,7 +281,7 @@ def test_a_server_that_names_no_limits_is_not_paced():
         return "Page"
 
     model = ScriptedModel(two_turns)
-    agent = agent_on(model, tools=[look], limits=UNCAPPED)
+    agent = agent_on(model, tools=[look])
     assert {run.status for run in agent.map(["Go"] * 200, concurrency=200)} == {"done"}
     assert not pacer_of(agent, model).is_needed
 

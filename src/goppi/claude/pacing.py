@@ -20,7 +20,7 @@ from goppi.claude.stream import Reader
 
 # A refusal comes back sooner than a reply. So past its first few requests a burst is staggered, at a rate that grows
 # with each one, and the first 429 stops it with most of it unsent.
-_FIRST_FEW = 8
+_FIRST_FEW, _GROWTH = 8, 0.5
 _COLD_RATE, _LOWEST_TIER = 10, 4_000 / 60  # Requests a second.
 _WARY_SECONDS = 60  # For so long after a wait, what it taught is kept.
 _FADING = 0.95
@@ -174,7 +174,7 @@ class Pacer:
                 heapq.heappop(self._queue)
                 if granted.set_running_or_notify_cancel():
                     self._grant(ticket, now)
-                    self._stagger.rate += 1
+                    self._stagger.rate += _GROWTH
                     granted.set_result(None)
             self._timers.clear()
 
