@@ -213,3 +213,16 @@ def test_the_parents_hooks_see_the_task_and_the_report(scripted):
 def test_an_agent_is_not_a_tool_until_it_is_made_one():
     with pytest.raises(SetupError, match="as_tool"):
         Agent(tools=[Agent(name="child")])
+
+
+def test_the_parent_is_told_what_an_unfinished_child_may_have_changed(scripted, desk):
+    @tool
+    async def send(ctx: Context):
+        await agent.acancel(ctx.run_id)
+        await asyncio.sleep(3600)
+
+    calls = [call("get_ticket", ticket_id="1"), call("add_note", text="x"), call("send"), call("add_note", text="y")]
+    child = Agent(name="child", tools=[desk, send])
+    agent, model = scripted([call("child", task="Try"), calls, "Done"], tools=[child.as_tool()])
+    agent.run("Go")
+    assert results(model.requests[-1])[0].endswith("repeat the task: add_note (1 ok), send (1 unknown).")

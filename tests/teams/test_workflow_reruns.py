@@ -72,12 +72,13 @@ def test_a_workflow_inside_a_tool_skips_its_finished_runs(scripted, desk):
 
     @goppi.tool(idempotent=True)
     def onboard():
-        with goppi.workflow("onboarding"):
+        with goppi.workflow("onboarding") as flow, ThreadPoolExecutor() as pool:
+            pool.submit(flow.step, "first", lambda: inner.run("b").text).result()
             return inner.run("a").text
 
     agent, model = scripted([call("onboard"), call("onboard"), "Done"], tools=[onboard])
     agent.run("Go")
-    assert results(model.requests[2])[0].startswith("Noted a") and len(desk.done) == 1
+    assert results(model.requests[2])[0].startswith("Noted a") and len(desk.done) == 2
 
 
 def test_a_fork_is_a_step_too(scripted):

@@ -1,5 +1,6 @@
 """An agent as another agent's tool."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -53,5 +54,13 @@ async def delegate(scope: Scope, call: Call, ready: Ready, key: str, now: float)
     if run.status == "done" and run.reason != "empty":
         return await execution.conclude(scope, call, ready, key, run.partial_text, None, seconds=seconds)
     report = notes.CHILD_UNFINISHED.format(detail=run.detail or "it gave an empty reply.")
+    if changes := _changes(run):  # Or the parent would take it that nothing happened, and hand the task out again.
+        report += f"\nIt had begun calls that change things, so check before you repeat the task: {changes}."
     report += notes.CHILD_PARTIAL.format(text=run.partial_text) if run.partial_text else ""
     return await execution.conclude(scope, call, ready, key, None, ToolError(report), seconds=seconds)
+
+
+def _changes(run: Run[Any]) -> str:
+    begun = [call for turn in run.turns for call in turn.calls if call.started_at or call.child]
+    counts = Counter((call.name, call.outcome or "unknown") for call in begun if call.effect != "read")
+    return ", ".join(f"{name} ({count} {outcome})" for (name, outcome), count in counts.items())

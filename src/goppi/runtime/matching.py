@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
@@ -21,14 +22,17 @@ class Keys:
     def __init__(self, run_id: str) -> None:
         self._run_id, self._scope = run_id, current_scope.get()
         self._occurrences: Counter[str] = Counter()
+        self._lock = threading.Lock()
 
     def next(self, *input: object) -> str:
-        if current_scope.get() is not self._scope:
+        if (scope := current_scope.get()) and scope is not self._scope:
             # What a run's tool starts is no step: a resumed run makes only some of its calls again, in another order.
             return os.urandom(8).hex()
         keys, step = _step.get() or (None, None)
-        self._occurrences[same := digest([step, input] if keys is self else input)] += 1
-        return digest([same, self._occurrences[same]])[:16]
+        same = digest([step, input] if keys is self else input)
+        with self._lock:
+            self._occurrences[same] += 1
+            return digest([same, self._occurrences[same]])[:16]
 
     def next_id(self, *input: object) -> str:
         return f"{self._run_id}.{self.next(*input)}"

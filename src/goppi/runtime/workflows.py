@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from types import TracebackType
 from typing import Any, Self
 
@@ -59,7 +59,7 @@ class Workflow:
         if self._active:
             raise SetupError(f"The workflow {self.id} is open already")
         self._outer, self._opened, self._active = current_workflow(), None, True
-        self._token = _current.set(self)
+        self._context, self._token = copy_context(), _current.set(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
@@ -109,7 +109,7 @@ class Workflow:
     async def group(self, default: Callable[[], Writer]) -> Group:
         """Opened on first use, so that a workflow with no `store=` can take that of its first agent."""
         with self._lock:
-            self._opened = opened = self._opened or blocking.submit(self._open(default))
+            self._opened = opened = self._opened or self._context.run(blocking.submit, self._open(default))
         return opened.result() if opened.done() else await asyncio.shield(asyncio.wrap_future(opened))
 
     async def _open(self, default: Callable[[], Writer]) -> Group:
