@@ -132,6 +132,7 @@ class Shell:
         self._stack, self._capfd = stack, capfd
         stack.enter_context(mock.patch.dict(os.environ, ANTHROPIC_API_KEY="dummy", TERM="dumb"))
         Path("shop.py").write_text(AGENT_FILE, encoding="utf-8")
+        stack.callback(sys.modules.pop, "shop", None)  # Or the next test would import this one's.
         self._effects = Path("effects.txt").resolve()
         self.serve([])  # So that the default server is never anything but a stand-in.
 
