@@ -13,8 +13,8 @@ class History:
 
     def __init__(self, messages: Iterable[Json] = ()) -> None:
         self._segments: list[bytes] = []
-        self._messages: list[bytes] = []
-        self._user_positions: list[int] = []  # In `_messages`, of the two newest user messages.
+        self._pieces: list[bytes] = []  # For each message, all but its end, and then its end.
+        self._user_ends: list[int] = []  # In `_pieces`, of the two newest user messages.
         self._loose_bytes = 0
         self.last_role: str | None = None
         self.count = 0
@@ -24,27 +24,28 @@ class History:
 
     def add(self, role: str, blocks: list[Json]) -> int:
         """Append a message and return its size in bytes."""
-        message = b'%b{"role":"%b","content":%b}' % (b"," if self.last_role else b"", role.encode(), encode(blocks))
+        opening = b'%b{"role":"%b","content":' % (b"," if self.last_role else b"", role.encode())
+        message = b"".join([opening, memoryview(encode(blocks))[:-2]])
+        self._pieces += message, _MESSAGE_END
         if role == "user":
-            self._user_positions = [*self._user_positions[-1:], len(self._messages)]
-        self._messages.append(message)
-        self._loose_bytes += len(message)
+            self._user_ends = [*self._user_ends[-1:], len(self._pieces) - 1]
+        self._loose_bytes += (size := len(message) + len(_MESSAGE_END))
         self.last_role, self.count = role, self.count + 1
-        if self._loose_bytes > _SEGMENT_BYTES and self._user_positions and (count := self._user_positions[0]):
-            self._segments.append(b"".join(self._messages[:count]))
+        if self._loose_bytes > _SEGMENT_BYTES and self._user_ends and (count := self._user_ends[0] - 1):
+            self._segments.append(b"".join(self._pieces[:count]))
             self._loose_bytes -= len(self._segments[-1])
-            self._user_positions = [position - count for position in self._user_positions]
-            del self._messages[:count]
-        return len(message)
+            self._user_ends = [position - count for position in self._user_ends]
+            del self._pieces[:count]
+        return size
 
     def parts(self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False) -> list[bytes]:
         """The inside of the `messages` array, with a cache marker ending each of the newest user messages."""
-        messages = self._messages[: self._user_positions[-1] + 1 if as_last_sent else None]
+        pieces = self._pieces[: self._user_ends[-1] + 1 if as_last_sent else None]
         if markers:
             ending = b',"cache_control":%b%b' % (encode(marker), _MESSAGE_END)
-            for position in self._user_positions[-markers:]:
-                messages[position] = messages[position][: -len(_MESSAGE_END)] + ending
-        return [*self._segments, b"".join(messages)]
+            for position in self._user_ends[-markers:]:
+                pieces[position] = ending
+        return self._segments + (pieces if self._loose_bytes > _SEGMENT_BYTES else [b"".join(pieces)])
 
     def messages(self) -> list[Json]:
         messages: list[Json] = decode(b"".join([b"[", *self.parts(), b"]"]))

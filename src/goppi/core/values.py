@@ -22,7 +22,12 @@ def digest(value: object) -> str:
 def well_formed(value: Any) -> Any:
     """`value` with each lone surrogate replaced, since no UTF-8 document can hold one."""
     if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        try:
+            if not value.isascii():
+                value.encode()
+            return value
+        except UnicodeEncodeError:
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
         return {well_formed(key): well_formed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

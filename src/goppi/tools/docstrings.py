@@ -3,8 +3,9 @@
 import inspect
 import re
 import unicodedata
+from contextlib import suppress
 
-import docstring_parser
+from docstring_parser import DocstringParam, DocstringStyle, ParseError, parse
 
 _KOREAN_TITLES = {"Args": "인자|인수|매개 ?변수|파라미터", "Returns": "반환 ?값?|리턴 ?값?", "Raises": "예외"}
 _PARAMETER_SECTION = re.compile(
@@ -13,6 +14,7 @@ _PARAMETER_SECTION = re.compile(
     r"|[:@](?:param|type|arg) .*\n(?:[ ]+.*\n)*)",  # reST and Epydoc
     re.MULTILINE,
 )
+_OTHER_STYLE = re.compile(r"^[-:@]", re.MULTILINE)
 
 
 def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, dict[str, str]]:
@@ -23,7 +25,7 @@ def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, d
     sections = "".join(_PARAMETER_SECTION.findall(text))
     described: dict[str, str] = {}
     name = None
-    for found in docstring_parser.parse(f"Summary.\n\n{sections}").params if sections else ():
+    for found in _parameters(sections) if sections else ():
         words = (found.description or "").strip()
         if (label := found.arg_name.strip().lstrip("*")) in parameters:
             name = label
@@ -32,3 +34,12 @@ def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, d
             described[name] += f"\n{found.arg_name}: {words}"
     description = _PARAMETER_SECTION.sub("", text) if described else text
     return description.strip(), described
+
+
+def _parameters(sections: str) -> list[DocstringParam]:
+    """Left to itself, the parser tries every style."""
+    text = f"Summary.\n\n{sections}"
+    if not _OTHER_STYLE.search(sections):
+        with suppress(ParseError):
+            return parse(text, DocstringStyle.GOOGLE).params
+    return parse(text).params

@@ -8,7 +8,11 @@ import json
 import os
 import re
 from collections.abc import Iterator, MappingView
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any, TypeAlias, cast
+from uuid import UUID
 
 import msgspec
 
@@ -23,6 +27,8 @@ MAX_ERROR_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 5 * 2**20
 MAX_DOCUMENT_BYTES = 24 * 2**20
 _IMAGE_TYPES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF8[79]a": "gif", b"RIFF....WEBP": "webp"}
+_OPENS_JSON = re.compile(r"\s*[{[]")
+_SCALARS = {str, int, float, bool, type(None), date, datetime, Decimal, UUID}
 _ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 # The fields that a block must have, and those that it may. A dict with any other is data.
 _BLOCK_FIELDS = {
@@ -158,12 +164,14 @@ def result_content(value: Any) -> Content:
     if isinstance(value, str):
         return _text(value)
     parts = value if isinstance(value, list | tuple) else [value]
-    has_media = any(isinstance(part, _Media) or (_is_block(part) and part["type"] != "text") for part in parts)
+    suspects = (part for part in parts if type(part) is not dict or "type" in part)
+    has_media = any(isinstance(part, _Media) or (_is_block(part) and part["type"] != "text") for part in suspects)
     if has_media or (parts is value and parts and all(map(_is_block, parts))):
         blocks = sendable([_block(part) for part in parts])
         if len({block["type"] == "tool_reference" for block in blocks}) > 1:
             raise ToolError("tool references cannot be mixed with other content")
-        encode(blocks)  # Raises here, where it costs one result and not the run.
+        if not all(isinstance(part, Image | str) for part in parts):
+            encode(blocks)  # Raises here, where it costs one result and not the run.
         return blocks or notes.NO_OUTPUT
     return notes.NO_OUTPUT if value is None else _text(_as_json(value))
 
@@ -215,7 +223,7 @@ def _text(text: str) -> str:
 
 def _unescape_json(text: str) -> str:
     """Escapes cost several times the tokens. Only they change, so numbers and layout stay exact."""
-    if "\\u" not in text or not text.lstrip().startswith(("{", "[")):
+    if not ("\\" in text and _OPENS_JSON.match(text) and "\\u" in text):
         return text
     try:
         json.loads(text, parse_int=str)
@@ -231,6 +239,9 @@ def _as_json(value: Any) -> str:
         return to_json(_plain(data), fallback=lambda unknown: _plain(_stand_in(unknown))).decode()
 
     try:
+        with suppress(PydanticSerializationError):  # Most data is fit as it is, unless a string holds escaped JSON.
+            if _is_ordinary(value) and "\\\\u" not in (text := to_json(value).decode()):
+                return text
         try:
             return dump(value)
         except PydanticSerializationError:  # Ill-formed text inside a model or a dataclass.
@@ -239,6 +250,16 @@ def _as_json(value: Any) -> str:
             return dump(TypeAdapter(Any).dump_python(value))
     except RecursionError:
         raise ToolError("it contains itself, or is nested too deeply") from None
+
+
+def _is_ordinary(value: Any) -> bool:
+    """Whether it is only dicts, lists and tuples of scalars: no named tuple, and nothing that can be read only once."""
+    if type(value) not in (dict, list, tuple):
+        return False
+    for item in value.values() if type(value) is dict else value:
+        if type(item) not in _SCALARS and not _is_ordinary(item):
+            return False
+    return True
 
 
 def _plain(value: Any) -> Any:

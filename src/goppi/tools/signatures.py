@@ -17,6 +17,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import Context
 from goppi.tools.docstrings import read_docstring
+from goppi.tools.plain import plain_schema
 from goppi.tools.strict import map_schemas
 from goppi.tools.typeddicts import with_usable_typeddicts
 from goppi.tools.validation import NoJsonForm, TypeValidator
@@ -63,7 +64,11 @@ def open_parameters(fn: Callable[..., Any]) -> list[Parameter]:
 
 def needs_instance(fn: Callable[..., Any]) -> bool:
     """Whether `fn` is a method taken from its class."""
-    return inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self"
+    if not inspect.isfunction(fn):
+        return False
+    if not vars(fn):  # No wrapper and no signature of its own, so the code tells, and far sooner.
+        return fn.__code__.co_argcount > 0 and fn.__code__.co_varnames[0] == "self"
+    return next(iter(inspect.signature(fn).parameters), None) == "self"
 
 
 def read_signature(fn: Callable[..., Any], name: str) -> Signature:
@@ -100,7 +105,8 @@ def read_signature(fn: Callable[..., Any], name: str) -> Signature:
 
     validator = _validator(name, fields, others)
     docstring = inner.__doc__ if inner.__name__ != "__call__" else inner.__doc__ or fn.__doc__
-    description, described = read_docstring(docstring, [*inspect.signature(fn).parameters, *fields])
+    left_out = bound_keywords(fn) | {"self"}
+    description, described = read_docstring(docstring, [*(each.name for each in parameters), *left_out, *fields])
     schema = without_titles(validator.schema)
     for field, subschema in schema["properties"].items():
         if described.get(field):
@@ -121,7 +127,9 @@ def _validator(name: str, fields: dict[str, Any], others: Any) -> TypeValidator:
     def build(hints: dict[str, Any], others: Any = None) -> TypeValidator:
         rest = {"closed": True} if others is None else {"extra_items": with_usable_typeddicts(others)}
         usable = {key: with_usable_typeddicts(hint) for key, hint in hints.items()}
-        return TypeValidator(cast(Any, TypedDict)(name, usable, **rest))
+        return TypeValidator(
+            cast(Any, TypedDict)(name, usable, **rest), plain_schema(hints) if others is None else None
+        )
 
     try:
         return build(fields, others)
@@ -186,6 +194,8 @@ def _defining_scope(function: Any) -> dict[str, Any]:
 def _resolve(parameter: Parameter, fn: Any, scope: dict[str, Any], tool: str) -> Any:
     if parameter.annotation is Parameter.empty:
         return Any
+    if type(parameter.annotation) is type:
+        return parameter.annotation
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
         return typing.get_type_hints(holder, getattr(innermost(fn), "__globals__", {}), scope, True)["hint"]

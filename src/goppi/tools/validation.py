@@ -1,12 +1,16 @@
 """Checks a model's JSON against a type or a schema, with errors that the model can act on."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode
 from goppi.tools.context import InvalidArguments
+from goppi.tools.metaschema import is_surely_valid
 from goppi.tools.typeddicts import with_usable_typeddicts
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 300
@@ -35,6 +39,8 @@ class SchemaValidator:
         return kind(self.schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
 
     def check_schema(self, owner: str) -> None:
+        if is_surely_valid(self.schema):
+            return
         import jsonschema
 
         try:
@@ -50,19 +56,30 @@ class SchemaValidator:
 
 
 class TypeValidator:
-    def __init__(self, kind: Any) -> None:
-        from pydantic import PydanticUserError, TypeAdapter
+    """Given the type's schema, it builds nothing until it is used."""
+
+    def __init__(self, kind: Any, schema: Json | None = None) -> None:
+        self._kind = kind
+        self.schema = schema or self._derived_schema()
+        self._by_schema = SchemaValidator(self.schema)
+
+    @cached_property
+    def _adapter(self) -> "TypeAdapter[Any]":
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(with_usable_typeddicts(self._kind))
+
+    def _derived_schema(self) -> Json:
+        from pydantic import PydanticUserError
         from pydantic_core import SchemaError
 
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(with_usable_typeddicts(kind))
             self._adapter.rebuild(raise_errors=True)  # Names what is undefined.
-            self.schema = self._adapter.json_schema()
+            return self._adapter.json_schema()
         except SchemaError as error:  # Such as a pattern with a look-ahead.
             raise NoJsonForm(str(error).splitlines()[-1].strip()) from None
         except (PydanticUserError, NameError, TypeError) as error:
             raise NoJsonForm(str(error).splitlines()[0].split(". ")[0]) from None
-        self._by_schema = SchemaValidator(self.schema)
 
     def validate(self, data: bytes) -> Any:
         try:
