@@ -167,3 +167,9 @@ def test_waiting_items_are_resumed_side_by_side(scripted, desk, limits, threads)
 def test_none_lifts_the_turns_of_each_item(scripted, desk):
     agent, _ = scripted([call("add_note", text="x"), "Noted"], tools=desk, limits=Limits(turns=1))
     assert agent.map(["a"], limits=Limits(turns=None))[0].text == "Noted"
+
+
+def test_a_halted_map_stops_reading_an_endless_iterable(scripted):
+    agent, _ = scripted(lambda _: Fault.stall())
+    runs = agent.map(iter(lambda: "again", None), concurrency=2, limits=Limits(seconds=0.2))
+    assert runs and {run.reason for run in runs} == {"seconds"}

@@ -22,6 +22,7 @@ class Answer:
     content: Content
     seconds: float = 0
     began: float = 0
+    whole: tuple[str, bytes] | None = None  # The digest and the text, where `content` is an excerpt already.
 
 
 @dataclass(frozen=True, slots=True)

@@ -144,6 +144,8 @@ class RunError(GoppiError):
             calls = ", ".join(f"{call.name} ({call.id}) needs {call.needs}" for call in run.pending)
             return f"Run {run.id} is waiting: {calls or 'all is decided'}. Continue with agent.resume({run.id!r})."
         higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
+        if run.parent and higher:
+            return f"Run {run.id} {run.status}: {run.detail} Raise that limit, and run {run.parent} again."
         return f"Run {run.id} {run.status}: {run.detail} Continue with agent.resume({run.id!r}{higher})."
 
 

@@ -1,6 +1,7 @@
 """Putting a call's answer into the journal, small enough for the conversation."""
 
 import time
+from dataclasses import replace
 from hashlib import blake2b
 
 from goppi.core import events, notes, sizes
@@ -10,10 +11,12 @@ from goppi.core.run import Call
 from goppi.core.state import call_key
 from goppi.core.values import Content, Json, as_blocks
 from goppi.runtime.scope import Scope
+from goppi.runtime.threads import in_thread
 from goppi.tools import excerpts
 from goppi.tools.tool import RESULT_TOKENS
 
 _LEAST_TOKENS = 400  # What a result may have when the others of its reply have used up their share.
+BULKY_CHARACTERS = 2_000_000
 
 
 class Answers:
@@ -21,14 +24,20 @@ class Answers:
         self.scope = scope
         self._turn, self._turn_tokens = 0, 0
 
+    async def shrunk(self, answer: Answer, threshold: int | None) -> Answer:
+        """A result that no window could hold is cut down in a thread, since other runs share this event loop."""
+        if len(answer.content) < BULKY_CHARACTERS:
+            return answer
+        most = min(threshold or _share(self.scope), _share(self.scope))
+        content, _, whole = await in_thread(self._cut, answer.content, most)
+        return replace(answer, content=content, whole=whole)
+
     def record(self, call: Call, answer: Answer, input: Json | None = None) -> None:
         scope, tool = self.scope, self.scope.tool(call.name, call.input)
         if sizes.references(answer.content):
             answer = self._loadable(answer)
         effect = call.effect or (tool.effect if tool else None)
-        content, stored = self._fitted(
-            scope.transport.redact(answer.content), tool.result_tokens if tool else RESULT_TOKENS
-        )
+        content, stored = self._fitted(answer, tool.result_tokens if tool else RESULT_TOKENS)
         changed = input if input is not None and input != call.input else None
         ran = answer.outcome in ("ok", "error")
         # A person who denies a call may be asked again; a hook or a schema will only say the same.
@@ -52,21 +61,34 @@ class Answers:
                 return Answer("error", notes.UNKNOWN_REFERENCE.format(name=name), answer.seconds, answer.began)
         return answer
 
-    def _fitted(self, content: Content, threshold: int | None) -> tuple[Content, str | None]:
-        """The results of one reply also share a quarter of the window: no compaction could shrink them."""
+    def _fitted(self, answer: Answer, threshold: int | None) -> tuple[Content, str | None]:
         state = self.scope.state
         if self._turn != len(state.turns):
             self._turn = len(state.turns)
             self._turn_tokens = sum(_tokens(call.result) for call in state.calls.values() if call.result)
-        left = max(self.scope.template.model.window // 4 - self._turn_tokens, _LEAST_TOKENS)
-        most, text, stored = min(threshold or left, left), excerpts.text_in(content), None
+        left = max(_share(self.scope) - self._turn_tokens, _LEAST_TOKENS)
+        if whole := answer.whole:
+            content, tokens = answer.content, _tokens(answer.content)
+        else:
+            content, tokens, whole = self._cut(answer.content, min(threshold or left, left))
+        self._turn_tokens += tokens
+        if whole:
+            self.scope.journal.attach(*whole)
+        return content, whole[0] if whole else None
+
+    def _cut(self, content: Content, most: int) -> tuple[Content, int, tuple[str, bytes] | None]:
+        """What the model sees, its tokens, and the whole text if that is only an excerpt."""
+        text = excerpts.text_in(content := self.scope.transport.redact(content))
         if (tokens := sizes.estimate(text)) > most:
             digest = blake2b(data := text.encode(), digest_size=16).hexdigest()
-            if (fewer := _tokens(excerpt := excerpts.excerpt(content, text, digest, most))) < tokens:
-                self.scope.journal.attach(digest, data)
-                content, tokens, stored = excerpt, fewer, digest
-        self._turn_tokens += tokens
-        return content, stored
+            if (fewer := _tokens(excerpt := excerpts.excerpt(content, text, digest, most, tokens))) < tokens:
+                return excerpt, fewer, (digest, data)
+        return content, tokens, None
+
+
+def _share(scope: Scope) -> int:
+    """The results of one reply share a quarter of the window: no compaction could shrink them."""
+    return scope.template.model.window // 4
 
 
 def _tokens(content: Content) -> int:

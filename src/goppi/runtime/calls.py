@@ -20,7 +20,8 @@ class Calls:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.performing = False  # A call that is not a read has begun, and has no result yet.
-        self._record = Answers(scope).record
+        self._answers = Answers(scope)
+        self._record = self._answers.record
         self._running: dict[str, asyncio.Task[tuple[Answer | Finish, Json]]] = {}  # Reads and children.
         self._children: dict[str, Ready] = {}
         self._held_up: Finish | None = None  # By a child that cannot go on for now.
@@ -102,7 +103,8 @@ class Calls:
         self.scope.emit(events.ToolCall(call.id, call.name, ready.input, self._turn))
         if isinstance(ready.tool, Subagent):
             return await delegate(self.scope, call, ready, key, time.time()), ready.input
-        return await execution.execute(self.scope, call, ready, key) or _timed_out(ready), ready.input
+        answer = await execution.execute(self.scope, call, ready, key) or _timed_out(ready)
+        return await self._answers.shrunk(answer, ready.tool.result_tokens), ready.input
 
     async def _collect(self) -> None:
         while running := self._running:

@@ -15,6 +15,7 @@ from goppi.core.effects import Answer
 from goppi.core.run import Call
 from goppi.core.values import Json, decode, describe, encode
 from goppi.runtime import hooks
+from goppi.runtime.answers import BULKY_CHARACTERS
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import call_user, in_thread
 from goppi.tools.context import InvalidArguments, OutcomeUnknown, ToolError
@@ -23,6 +24,7 @@ from goppi.tools.tool import Tool
 
 log = logging.getLogger("goppi")
 _abandoned: set[asyncio.Task[None]] = set()  # The loop itself keeps only weak references.
+_BULKY_ITEMS = 20_000
 
 
 @dataclass(slots=True)
@@ -112,7 +114,10 @@ async def conclude(
 ) -> Answer:
     began = round(time.time() - seconds, 4)
     try:
-        content = error_content(error) if error else result_content(value)
+        if not error and ready.tool.effect == "read" and _is_bulky(value):  # A write's result must not wait.
+            content = await in_thread(result_content, value)
+        else:
+            content = error_content(error) if error else result_content(value)
     except Exception as problem:
         error, content = problem, f"The call ran, but its result cannot be sent: {error_content(problem)}"
     if error:
@@ -128,6 +133,16 @@ async def conclude(
     if isinstance(error, OutcomeUnknown) and ready.tool.effect != "read":
         return Answer("unknown", describe(content), seconds, began)
     return Answer("error" if error else "ok", describe(content) if error else content, seconds, began)
+
+
+def _is_bulky(value: Any, depth: int = 2) -> bool:
+    """Whether converting it would hold up the other runs on this event loop."""
+    if isinstance(value, str | bytes):
+        return len(value) > BULKY_CHARACTERS
+    if not isinstance(value, list | tuple | dict):
+        return False
+    inside = value.values() if isinstance(value, dict) and depth else ()
+    return len(value) > _BULKY_ITEMS or any(_is_bulky(item, depth - 1) for item in inside)
 
 
 def _for_hook(call: Call, ready: Ready) -> Call:

@@ -24,14 +24,19 @@ async def fan_out(
     run_one: Callable[[Any], Awaitable[Run[Any]]],
     concurrency: int,
 ) -> list[Run[Any]]:
-    """A prompt is taken only when there is room for it. Runs in progress finish even if the iterable raises."""
+    """A prompt is taken only when there is room for it. Runs in progress finish even if the iterable raises.
+
+    An iterable with no length may have no end, so once the map is halted it is read no further than one stopped run.
+    """
     runs: list[Any] = []
     tasks: set[asyncio.Task[None]] = set()
     broken: list[StoreError] = []
+    over = False
     room, take = asyncio.Semaphore(concurrency), _taker(prompts)
     progress = _Progress(len(prompts) if isinstance(prompts, Sized) else None)
 
     async def one(position: int, prompt: Any) -> None:
+        nonlocal over
         try:
             runs[position] = await run_one(prompt)
         except StoreError as error:
@@ -42,9 +47,10 @@ async def fan_out(
         finally:
             room.release()
         progress.add(runs[position])
+        over |= runs[position].status != "done" and bool(group.node.halted()) and not isinstance(prompts, Sized)
 
     try:
-        while await room.acquire() and not broken and (prompt := await take()) is not _END:
+        while await room.acquire() and not (broken or over) and (prompt := await take()) is not _END:
             runs.append(None)
             tasks.add(task := asyncio.create_task(one(len(runs) - 1, prompt)))
             task.add_done_callback(tasks.discard)

@@ -31,15 +31,15 @@ def _text_of(block: Json) -> str | None:
     return None
 
 
-def excerpt(content: Content, text: str, digest: str, most_tokens: int) -> Content:
-    """`content` with its text cut down to its two ends. Media stay."""
+def excerpt(content: Content, text: str, digest: str, most_tokens: int, tokens: int) -> Content:
+    """`content` with its text, of so many `tokens`, cut down to its two ends. Media stay."""
     share = min(1, most_tokens / _FULL_EXCERPT_FROM)
     start = _first(text, int(_START_TOKENS * share))
     end = _first(text[: -4 * _END_TOKENS - 1 : -1], int(_END_TOKENS * share))[::-1]
     lines = text.count("\n") + 1
     shown = (
         f"{start}\n\n[... Only the start and the end are shown, of {len(text):,} characters in {lines:,} lines "
-        f'(about {sizes.estimate(text):,} tokens). Call {READER} with handle "{digest[:HANDLE_LENGTH]}" to search '
+        f'(about {tokens:,} tokens). Call {READER} with handle "{digest[:HANDLE_LENGTH]}" to search '
         f"the whole result, or to read on from offset {len(start)}. ...]\n\n{end}"
     )
     media = [block for block in as_blocks(content) if _text_of(block) is None]

@@ -1,0 +1,32 @@
+"""A huge result is converted and cut down away from the event loop, and reads as any other."""
+
+import threading
+
+import pytest
+
+from goppi import tool
+from goppi.core.values import encode
+from goppi.runtime import execution
+from goppi.testing import call
+from goppi.tools import excerpts
+
+KEY = "sk-a-key-that-must-not-be-stored"
+
+
+@pytest.mark.parametrize("value", [f"주문 {KEY}\n" * 60_000, {"page": {"rows": [{"key": KEY}] * 60_000}}], ids=type)
+@pytest.mark.parametrize("effect", ["read", "write"])
+def test_it_is_stored_whole_without_the_key(scripted, monkeypatch, value, effect):
+    threads = []
+
+    def noting(function):
+        return lambda *args: threads.append(threading.current_thread().name) or function(*args)
+
+    monkeypatch.setattr(execution, "result_content", noting(execution.result_content))
+    monkeypatch.setattr(excerpts, "excerpt", noting(excerpts.excerpt))
+    agent, model = scripted([call("export"), "OK"], tools=[tool(lambda: value, name="export", effect=effect)])
+    model.secrets = (KEY,)
+    (made,) = agent.run("Export").turns[0].calls
+    text = value if isinstance(value, str) else encode(value).decode()
+    assert agent.result(made) == text.replace(KEY, "[redacted]")
+    assert len(made.text) < 5_000 and excerpts.READER in made.text and KEY not in made.text
+    assert threads == ["goppi-worker" if effect == "read" else "goppi-loop"] * 2
