@@ -58,7 +58,7 @@ class Trace:
 
 
 def trace_of(store: Store, stored: Stored) -> Trace:
-    trace = Trace(stored, state := State(stored.inherited))
+    trace = Trace(stored, state := stored.fold(()))
     tracer = _Tracer(trace)
     for entry in [*stored.entries, *stored.inbox.values()]:
         state.apply(entry)

@@ -23,7 +23,7 @@ def setup_of(store: Store, state: State) -> Setup:
 def request_at(store: Store, stored: Stored, position: int) -> Sent:
     if not (0 <= position < len(stored.entries) and isinstance(asked := stored.entries[position], Asked)):
         raise NotFound(f"Entry {position} of run {stored.started.run_id} is not a request.")
-    state = State([*stored.inherited, *stored.entries[: position + 1]])
+    state = stored.fold(stored.entries[: position + 1])
     template = Template(setup_of(store, state))
     return Sent(b"".join(template.body(state, asked, diagnose=asked.first_party)), template.betas(state))
 

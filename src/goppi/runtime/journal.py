@@ -37,7 +37,7 @@ class Journal:
         self.held = True  # Already, since a claim that is cancelled here may still be made.
         await in_thread(self.store.claim, self.run_id, self._token)
         stored = await in_thread(self.store.load, self.run_id)
-        self.state = await in_thread(State, stored.inherited + stored.entries)
+        self.state = await in_thread(stored.fold, stored.entries)
         self._totals = self._current_totals()
         self._take(stored.inbox)
 

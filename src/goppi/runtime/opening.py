@@ -110,7 +110,7 @@ class Engine:
         if task.after is None:
             return await self._begin(State(), None, task, occasion)
         stored = await in_thread(self._load_conversation, task.after)
-        state = await in_thread(State, stored.inherited + stored.entries)
+        state = await in_thread(stored.fold, stored.entries)
         if stored.held or state.status == "waiting":
             remedy = "wait for it" if stored.held else "decide its calls and resume it"
             raise Conflict(f"Run {task.after} has not ended; {remedy}, or cancel it, before you continue from it.")
@@ -161,7 +161,7 @@ class Engine:
         await in_thread(trees.catch_up, self.writer.store, source)
         if source.started.needs_deps and occasion.deps is None and not self.make_deps:
             raise SetupError(f"Run {run_id} was begun with deps; pass deps= to fork it.")
-        state = await in_thread(State, stored.inherited + stored.entries[:length])
+        state = await in_thread(stored.fold, stored.entries[:length])
         past = sorted(source.repeats.effects)
         task = Task(self.transport.redact(prompt), fork_id, owner=source.started.owner, past_effects=past)
         return await self._begin(state, Base(run_id, length, fork=True), task, occasion)

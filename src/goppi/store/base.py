@@ -1,15 +1,19 @@
 """What the runtime needs of a store. Methods block; the runtime keeps them off the event loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from goppi.core.charges import Charge
 from goppi.core.entries import Entry, Kind, Started, Status, Usage
 from goppi.core.state import State
+
+if TYPE_CHECKING:
+    from goppi.store.inheritance import Inheritance
 
 
 class Summary(Struct, frozen=True):
@@ -60,12 +64,14 @@ class Append:
     charges: Sequence[Charge] = ()  # With `releases`: all of the run's own so far.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stored:
-    inherited: list[Entry]  # From the runs that this one builds on.
+    """`inherited` and the folds may read the store, if the run builds on others."""
+
     entries: list[Entry]
     inbox: dict[str, Entry]
     held: bool  # A live process is advancing it.
+    inheritance: "Inheritance" = field(compare=False, repr=False)
 
     @property
     def started(self) -> Started:
@@ -73,9 +79,21 @@ class Stored:
         assert isinstance(first, Started)
         return first
 
+    @cached_property
+    def inherited(self) -> list[Entry]:
+        """From the runs that this one builds on."""
+        return self.inheritance.entries(self.started)
+
+    def fold(self, entries: Iterable[Entry]) -> State:
+        """These entries, on top of what the run inherits."""
+        state = self.inheritance.state(self.started)
+        for entry in entries:
+            state.apply(entry)
+        return state
+
     def state(self) -> State:
         """As it will be once the inbox has been taken."""
-        return State([*self.inherited, *self.entries, *self.inbox.values()])
+        return self.fold([*self.entries, *self.inbox.values()])
 
 
 CANCEL = "cancel"  # How the inbox key of a cancel begins.

@@ -15,6 +15,7 @@ from goppi.core.values import encode, well_formed
 from goppi.store import pruning, spending
 from goppi.store.base import Append, Spend, Stored, Summary
 from goppi.store.holders import Holders, outranks, process_of
+from goppi.store.inheritance import Inheritance
 from goppi.store.listing import Filter, Listing
 from goppi.store.search import Document, Indexer
 from goppi.store.tables import ABOVE_ALL, IS_CANCEL, MAX_ENTRIES, Connection, Database, Journals, could_be_id
@@ -41,6 +42,7 @@ class SqlStore(ABC):
     def __init__(self, database: Database, holders: Holders) -> None:
         self.database, self.location = database, database.location
         self._holders, self._journals = holders, Journals(database.location)
+        self._inheritance = Inheritance(database, self._journals)
         self._listing, self._indexer = Listing(database, holders), Indexer(database, self._journals)
 
     @abstractmethod
@@ -57,6 +59,7 @@ class SqlStore(ABC):
         """In a forked child."""
         self._holders.disown()
         self._indexer = Indexer(self.database, self._journals)
+        self._inheritance = Inheritance(self.database, self._journals)
 
     @cached_property
     def identity(self) -> str:
@@ -112,15 +115,15 @@ class SqlStore(ABC):
         return self._listing.stalled()
 
     def load(self, run_id: str) -> Stored:
-        def read(db: Connection) -> tuple[str | None, list[list[Entry]], dict[str, Entry]]:
+        def read(db: Connection) -> tuple[str | None, list[Entry], dict[str, Entry]]:
             number, holder = self._journals.find(db, run_id)
-            return holder, self._journals.with_bases(db, number), self._journals.inbox(db, number)
+            return holder, self._journals.entries(db, number), self._journals.inbox(db, number)
 
-        holder, (own, *bases), inbox = self.database.read(read)
+        holder, own, inbox = self.database.read(read)
         held = self._holders.is_alive(holder)
         if holder and not held and self._find(run_id)[1] != holder:  # It was not dead, but let go just after we read.
             return self.load(run_id)
-        return Stored([entry for base in reversed(bases) for entry in base], own, inbox, held)
+        return Stored(own, inbox, held, self._inheritance)
 
     def entries(self, run_id: str, start: int = 0) -> list[Entry]:
         start = min(max(0, start), MAX_ENTRIES)

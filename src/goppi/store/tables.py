@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from goppi.core.charges import Charge
-from goppi.core.entries import Entry, Started, Usage, decode_entry
+from goppi.core.entries import Entry, Usage, decode_entry
 from goppi.core.errors import NotFound, StoreError
 from goppi.core.values import digest
 from goppi.store.base import CANCEL
@@ -68,13 +68,6 @@ class Journals:
     def entries(self, db: Connection, number: int, start: int = 0, end: int = MAX_ENTRIES) -> list[Entry]:
         query = "SELECT data FROM entries WHERE position >= ? AND position < ? ORDER BY position"
         return [self._decode(data) for (data,) in db.execute(query, span(number, start, end)).fetchall()]
-
-    def with_bases(self, db: Connection, number: int) -> list[list[Entry]]:
-        """The run's entries, then those that it inherits from its base, and so on."""
-        chain = [self.entries(db, number)]
-        while isinstance(first := chain[-1][0], Started) and first.base:
-            chain.append(self.entries(db, self.find(db, first.base.run_id)[0], end=first.base.length))
-        return chain
 
     def inbox(self, db: Connection, number: int) -> dict[str, Entry]:
         rows = db.execute("SELECT key, data FROM inbox WHERE run = ? AND data IS NOT NULL ORDER BY arrival", (number,))
