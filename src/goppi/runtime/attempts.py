@@ -195,4 +195,10 @@ def _watch(reader: Reader, stall: float, silence: asyncio.Timeout) -> Callable[[
             timer = loop.call_later(stall / looks, look, reader.received, quiet)
 
     timer = loop.call_later(stall / looks, look, 0, 0)
-    return lambda: timer.cancel()
+
+    def stop() -> None:
+        nonlocal look
+        timer.cancel()
+        del look  # It refers to itself, which would keep the whole reply until the garbage collector came.
+
+    return stop

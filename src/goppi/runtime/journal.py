@@ -92,6 +92,7 @@ class Journal:
             await self.read_inbox()
 
     async def close(self) -> None:
+        self._on_cancel = None  # It refers back to the run, whose memory would wait for the garbage collector.
         self.store.drop_token(self._token)
         if self.held:
             await in_thread(self.store.release, self.run_id, self._token)

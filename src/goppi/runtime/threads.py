@@ -70,7 +70,10 @@ async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     value: T
     value, error = await future
     if error:
-        raise error
+        try:
+            raise error
+        finally:
+            del error, future  # Its traceback holds this frame, and a cycle would keep every frame above it.
     return value
 
 
