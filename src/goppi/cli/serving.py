@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -67,6 +68,8 @@ def serve(
         def on_ready() -> None:
             for name in sorted({caller.name for token, caller in tokens.items() if len(token) < _SHORT_TOKEN}):
                 warn(f"The token of {name} is short enough to guess; use {_SHORT_TOKEN} random characters or more.")
+            if temporal and (webhook or daily_usd):
+                warn("Give every worker the same --webhook and --daily-usd: it is they that send and enforce them.")
             if made:
                 warn(f"Token: {made}\n(Made for this process. Set GOPPI_TOKEN to keep one.)")
             warn(f"Viewer: {url}/ui/{f'?token={made}' if made else ''}")
@@ -83,6 +86,7 @@ def served_agents(sources: list[str], store: str | None, base_url: str | None) -
     """Each with its origin, so that `goppi resume` can build it again."""
     from goppi.cli.choosing import choose_agent
 
+    _allow_many_connections()
     agents = []
     for source in dict.fromkeys(sources):
         with choose_agent(source, None, base_url=base_url, store=store) as chosen:
@@ -106,6 +110,15 @@ def log_to_stderr() -> None:
 
     (handler := logging.StreamHandler()).setFormatter(_HarmlessFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
+
+
+def _allow_many_connections() -> None:
+    """A streaming run takes two, and a process may often have only 1,024 unless it asks."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else min(hard, 65_536)), hard))
 
 
 def _scheduler(temporal: str | None, namespace: str | None, concurrency: int) -> "Scheduler":

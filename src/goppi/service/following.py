@@ -11,7 +11,7 @@ from goppi.store.base import Store
 MAX_BUFFERED_BYTES = 256 * 1024
 _BYTES_A_PIECE = 128  # Besides its text.
 _SHORTEST_PAUSE = 0.02
-_MOST_WRITES_A_SECOND = 4000  # With many readers each gets larger pieces, and the runs keep their share of the CPU.
+_MOST_WRITES_A_SECOND = 2000  # With many readers each gets larger pieces, and the runs keep their share of the CPU.
 Step: TypeAlias = Entry | Delta
 
 
@@ -44,6 +44,7 @@ class Follower:
         self._size = 0
         self._woken: asyncio.Future[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
+        self._until = self._rings_at = 0.0
 
     def hear(self, news: News) -> None:
         if isinstance(news, Committed) and news.released:
@@ -66,10 +67,10 @@ class Follower:
         """For at most that long. Whether there is news."""
         if not self._size:
             loop = asyncio.get_running_loop()
-            # An alarm that is set is left to ring early, which costs less than a new one for each piece of text.
-            if not self._alarm or self._alarm.when() > loop.time() + seconds:
-                self.close()
-                self._alarm = loop.call_later(seconds, self._ring)
+            self._until = loop.time() + seconds
+            # An earlier alarm is left to move itself on, which costs less than a new one for each piece of text.
+            if not self._alarm or self._rings_at > self._until:
+                self._set_alarm()
             self._woken = loop.create_future()
             await self._woken
         return self._size > 0
@@ -78,9 +79,16 @@ class Follower:
         if self._alarm:
             self._alarm.cancel()
 
+    def _set_alarm(self) -> None:
+        self.close()
+        self._rings_at, self._alarm = self._until, asyncio.get_running_loop().call_at(self._until, self._ring)
+
     def _ring(self) -> None:
         self._alarm = None
-        self.wake()
+        if self._rings_at < self._until:
+            self._set_alarm()
+        else:
+            self.wake()
 
     async def take(self) -> list[Step]:
         heard, is_behind = self._news, self._size > MAX_BUFFERED_BYTES

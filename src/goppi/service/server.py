@@ -57,7 +57,6 @@ def listen(host: str, port: int) -> socket.socket:
 async def serve(
     app: App, listener: socket.socket, on_ready: Callable[[], object], on_draining: Callable[[], object]
 ) -> None:
-    _allow_many_connections()
     async with app.lifespan():
         _collect_garbage_less_often()
         on_ready()
@@ -69,12 +68,3 @@ def _collect_garbage_less_often() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(5000)
-
-
-def _allow_many_connections() -> None:
-    """A streaming run takes two, and a process may often have only 1,024 unless it asks."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else min(hard, 65_536)), hard))
