@@ -1,4 +1,3 @@
-import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -95,7 +94,7 @@ def test_harm_is_read_from_the_verb_of_a_name():
         "기준일 2027년 03월 10일",
         f"[{NOW.ctime()}]",
         f"nonce {NOW.timestamp()}",
-        f"Session {uuid.uuid4()}",
+        "Session 5fa4b7cd-9024-4550-b8e1-a5a024b847c2",
         "Request 9f86d081884c7d659a2feaa0c55ad015.",
     ],
 )
