@@ -70,6 +70,14 @@ def test_a_cell_is_flagged_for_a_quicker_peer_for_growth_and_for_a_failure(load,
     assert matrix.row(cell, {"goppi": rounds(own), "peer": rounds(peer)})[-1] == verdict
 
 
+def test_only_peers_near_the_best_are_measured_again(load):
+    matrix = load("matrix.__main__")
+    cell = matrix.Cell("1 tool", "astream")
+    figures = {"goppi": (9, 9), "best": (2, 2), "near when large": (9, 3), "far": (5, 5)}
+    first = {name: [{f"{cell} x1": {"cpu_ms": a}, f"{cell} x10": {"cpu_ms": b}}] for name, (a, b) in figures.items()}
+    assert [name for name in first if not matrix.contends(name, cell, first)] == ["far"]
+
+
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_every_command_that_is_timed_succeeds_and_a_failure_is_no_figure(load):

@@ -9,6 +9,8 @@ import compileall
 import json
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench import harness, report, venvs
@@ -29,13 +31,23 @@ def measure(python: Path, subject: str, cells: list[Cell], timeout: float, least
         return harness.work(python, "bench.matrix.worker", job, timeout)
 
 
+def contends(subject: str, cell: Cell, first: dict[str, list[Json]]) -> bool:
+    """A peer that took over twice as long as the best, at both sizes, is not measured again."""
+    for name in (f"{cell} x{times}" for times in (1, TIMES)):
+        figures = {peer: found[name]["cpu_ms"] for peer, (found,) in first.items() if "cpu_ms" in found.get(name, ())}
+        figures.pop("goppi", None)
+        if subject == "goppi" or (subject in figures and figures[subject] <= 2 * min(figures.values())):
+            return True
+    return False
+
+
 def row(cell: Cell, results: dict[str, list[Json]]) -> list[str]:
     """`results` has each subject's rounds. The last column says whether the cell meets its targets."""
     columns, totals, ahead = [str(cell), sized(cell.feature, 1).grows], [], False
     for times in (1, TIMES):
         name, figures = f"{cell} x{times}", {}
         for subject, rounds in results.items():
-            tries = [each if "error" in each else each.get(name, {}) for each in rounds]
+            tries = [each if "error" in each else each[name] for each in rounds if each.keys() & {"error", name}]
             if errors := [each["error"] for each in tries if "error" in each]:
                 print(f"{name}, {subject}: {errors[0]}", file=sys.stderr)
                 return [*columns[:2], *[""] * (len(HEAD) - 3), f"missed: {subject} failed"]
@@ -55,6 +67,7 @@ def main() -> int:
     parser = harness.parser(__doc__)
     parser.add_argument("-k", "--only", nargs="+", default=[""], metavar="WORD", help="the cells with one of these")
     parser.add_argument("-p", "--peers", nargs="*", default=list(PEERS), choices=PEERS)
+    parser.set_defaults(timeout=900)
     args = parser.parse_args()
     cells = [cell for cell in CELLS if any(word in str(cell) for word in args.only)]
     if not cells:
@@ -62,8 +75,14 @@ def main() -> int:
     compileall.compile_dir(venvs.ROOT / "src", quiet=1)  # Workers write no bytecode.
     compileall.compile_dir(venvs.ROOT / "bench" / "matrix", quiet=1)
     pythons = {"goppi": Path(sys.executable)} | {peer: venvs.ready(PEERS[peer]) for peer in args.peers}
-    subjects = {name: lambda name=name: measure(pythons[name], name, cells, args.timeout) for name in pythons}
-    results = harness.interleave("matrix", subjects, args.repeats)
+
+    def rounds(label: str, chosen: Callable[[str], list[Cell]], count: int) -> dict[str, list[Json]]:
+        subjects = {name: partial(measure, pythons[name], name, chosen(name), args.timeout) for name in pythons}
+        return harness.interleave(label, subjects, count)
+
+    first = rounds("all cells", lambda _: cells, 1)
+    later = rounds("again", lambda name: [cell for cell in cells if contends(name, cell, first)], args.repeats - 1)
+    results = {name: first[name] + later[name] for name in pythons}
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     rows = [row(cell, results) for cell in cells]

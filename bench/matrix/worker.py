@@ -23,7 +23,7 @@ def measure(subject: ModuleType, job: Job, least_seconds: float) -> float:
     for turn in range(work.turns * work.messages):
         inputs.result(work, turn)
     with subject.open_talk(job) as talk:
-        if job.interface != "cli":
+        if job.interface != "cli":  # Its start is what is measured.
             converse(talk, job, warm_up=True)
         gc.collect()
         while not talks or spent < least_seconds:
@@ -32,6 +32,7 @@ def measure(subject: ModuleType, job: Job, least_seconds: float) -> float:
 
 
 def converse(talk: Callable[..., Any], job: Job, *, warm_up: bool = False) -> float:
+    """The CPU seconds of one conversation. Where only its length grows, a short one warms up the same code."""
     work = job.work
     times = 1 if warm_up and work.grows in ("turns", "messages") and not work.replays else job.times
     prompts, job.characters, job.hook_calls = cells.prompts(job.feature, times), 0, 0
