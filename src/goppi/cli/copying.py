@@ -43,6 +43,3 @@ def copy(
 def _show_progress(runs: int) -> None:
     if sys.stderr.isatty():
         write(f"{counted(runs, 'run')}\r", sys.stderr)
-
-
-COMMANDS = {"copy": copy}

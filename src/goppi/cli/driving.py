@@ -13,16 +13,11 @@ from goppi.cli.asking import ask_person
 from goppi.cli.choosing import Chosen
 from goppi.cli.progress import Progress
 from goppi.cli.signals import INTERRUPTED
-from goppi.cli.terminal import harmless, print_json, say, stdout_to_stderr, warn
+from goppi.cli.terminal import HarmlessFormatter, print_json, say, stdout_to_stderr, warn
 from goppi.core.run import Call, Run, RunError
 
 EXIT_CODES = {"done": 0, "failed": 1, "running": 1, "waiting": 3, "stopped": 4}
 Decide = Callable[[Agent[Any], Run[Any], Call], bool]
-
-
-class _HarmlessFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return harmless(super().format(record))  # A logged exception may quote the model.
 
 
 def drive(
@@ -31,7 +26,7 @@ def drive(
     """Advance the run, asking for what it waits for, and print its answer."""
     agent, progress = chosen.agent, Progress(chosen.demo.notice if chosen.demo else None)
     if logging.lastResort:
-        logging.lastResort.setFormatter(_HarmlessFormatter())
+        logging.lastResort.setFormatter(HarmlessFormatter())
     try:
         with stdout_to_stderr():
             run = begin(on_event=progress)

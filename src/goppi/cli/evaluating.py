@@ -180,6 +180,3 @@ def _show_cases(setting: "SettingResult", repeat: int) -> None:
 
 def _interval(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.0%}-{bounds[1]:.0%}"
-
-
-COMMANDS = {"eval": evaluate, "case": case}

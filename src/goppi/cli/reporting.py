@@ -170,6 +170,3 @@ def export(
         print_json({"spans": sent})
     else:
         say(f"Sent {counted(sent, 'span')}.")
-
-
-COMMANDS = {"cost": cost, "check": check, "export": export}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from goppi.cli.options import BaseUrl, StorePath
-from goppi.cli.terminal import warn
+from goppi.cli.terminal import HarmlessFormatter, warn
 from goppi.core.errors import SetupError, needs_extra
 
 if TYPE_CHECKING:
@@ -106,9 +106,7 @@ def webhook_from(url: str | None) -> "Webhook | None":
 
 def log_to_stderr() -> None:
     """Unless the agent's own code has set logging up."""
-    from goppi.cli.driving import _HarmlessFormatter
-
-    (handler := logging.StreamHandler()).setFormatter(_HarmlessFormatter("%(asctime)s %(levelname)s %(message)s"))
+    (handler := logging.StreamHandler()).setFormatter(HarmlessFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
 
 
@@ -132,6 +130,3 @@ def _scheduler(temporal: str | None, namespace: str | None, concurrency: int) ->
         from goppi.cluster import TemporalScheduler
 
     return TemporalScheduler(temporal, namespace=namespace)
-
-
-COMMANDS = {"serve": serve}

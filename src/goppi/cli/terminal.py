@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import logging
 import os
 import re
 import shutil
@@ -46,6 +47,11 @@ def stdout_to_stderr() -> Iterator[None]:
 
 def harmless(text: str) -> str:
     return CONTROLS.sub(lambda match: escaped(match[0]), text.replace("\r\n", "\n"))
+
+
+class HarmlessFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return harmless(super().format(record))  # A logged exception may quote the model.
 
 
 def exact(text: str) -> str:

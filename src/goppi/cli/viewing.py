@@ -74,6 +74,3 @@ def write_html(store: "Store", run_id: str, path: str | None) -> None:
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
     say(f"Wrote {path}")
-
-
-COMMANDS = {"ui": ui}

@@ -53,6 +53,3 @@ def worker(
 
     serving.log_to_stderr()
     asyncio.run(main())
-
-
-COMMANDS = {"worker": worker}

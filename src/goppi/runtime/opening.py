@@ -106,7 +106,7 @@ class Engine:
                     f"Run {task.run_id} has this prompt but another context=, and its agent has effects that must not "
                     "repeat. Pass the same context (take the time from a workflow's step), or use a new id."
                 )
-            return await self._take_up(stored, occasion)
+            return await self.take_up(stored, occasion)
         if task.after is None:
             return await self._begin(State(), None, task, occasion)
         stored = await in_thread(self._load_conversation, task.after)
@@ -156,7 +156,7 @@ class Engine:
             fork_id = group.keys.next_id("fork", self.name, run_id, turn, prompt, changeable)
             occasion = self._within(group, occasion)
             if earlier := await self._existing(fork_id):
-                return await self._take_up(earlier, occasion)
+                return await self.take_up(earlier, occasion)
         source = await in_thread(stored.state)
         await in_thread(trees.catch_up, self.writer.store, source)
         if source.started.needs_deps and occasion.deps is None and not self.make_deps:
@@ -167,9 +167,9 @@ class Engine:
         return await self._begin(state, Base(run_id, length, fork=True), task, occasion)
 
     async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:
-        return await self._take_up(await in_thread(self.writer.store.load, run_id), occasion)
+        return await self.take_up(await in_thread(self.writer.store.load, run_id), occasion)
 
-    async def _take_up(self, stored: Stored, occasion: Occasion) -> Run[Any]:
+    async def take_up(self, stored: Stored, occasion: Occasion) -> Run[Any]:
         started, last = stored.started, stored.entries[-1]
         if started.kind != "agent":
             raise Conflict(f"{started.run_id} is a {started.kind}; continue it by running it again with that id.")

@@ -117,7 +117,7 @@ class Runner:
         if (attempts := served.fruitless_attempts(stored.entries)) >= MAX_FRUITLESS_ATTEMPTS:
             return await self._fail(run_id, f"its process ended {attempts} times in a row at the same step.")
         try:
-            return await engine._take_up(stored, Occasion(on_event=on_event, unless_ended=True, allowance=self.cap))
+            return await engine.take_up(stored, Occasion(on_event=on_event, unless_ended=True, allowance=self.cap))
         except (Conflict, StoreError):
             raise
         except Exception as error:
