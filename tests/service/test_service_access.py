@@ -146,7 +146,7 @@ def test_mounted_in_another_app_it_works_with_that_apps_auth_and_without_a_lifes
         assert client.get(f"/v1/runs/{run['id']}?wait=50", kim).json["status"] == "done"
         assert client.get("/openapi.json", kim).json["servers"] == [{"url": "/agents"}]
         until(lambda: desk.get(left_over.id).status == "done")
-    assert seen.count("a request") == 1  # Only while the run was being stored.
+    assert set(seen) == {None}
 
 
 def test_an_app_that_passes_on_its_lifespan_resumes_runs_before_any_request(agents):

@@ -128,6 +128,7 @@ def test_a_queued_run_is_running_and_stays_cancelled(serve, model):
     assert [run["id"] for run in ann.get("/v1/runs?status=running").json["runs"]] == [last, cancelled, first]
     assert ann.get("/v1/runs?status=stopped").json["runs"] == []
     assert ann.post(f"/v1/runs/{cancelled}/cancel").json["status"] == "stopped"
+    assert ann.submit("in its place").status == 202
     Path("gate").touch()
     assert ann.result(last)["status"] == "done"
     assert ann.result(cancelled)["detail"] == "it was cancelled by ann."
@@ -149,6 +150,20 @@ def test_cancelling_a_waiting_child_lets_its_parent_go_on(ann):
     run = ann.run("delegate")
     assert ann.post(f"/v1/runs/{run['id']}/resume").status == 409
     assert ann.post(f"/v1/runs/{run['children'][0]}/cancel").status == 202
+    assert "cancelled" in ann.result(run["id"])["text"]
+
+
+def test_a_childs_cancel_continues_its_parent_though_the_scheduler_never_hears_of_it(ann, monkeypatch):
+    run = ann.run("delegate")
+    monkeypatch.setattr(LocalScheduler, "schedule", lambda *_: asyncio.sleep(0))
+    ann.post(f"/v1/runs/{run['children'][0]}/cancel")
+    assert "cancelled" in ann.result(run["id"])["text"]
+
+
+def test_resume_continues_a_run_whose_child_was_cancelled_through_the_store(ann, agents):
+    run = ann.run("delegate")
+    agents[0].cancel(run["children"][0])
+    assert ann.post(f"/v1/runs/{run['id']}/resume").status == 202
     assert "cancelled" in ann.result(run["id"])["text"]
 
 
@@ -180,12 +195,8 @@ def test_a_run_that_needs_its_callers_deps_is_left_to_its_caller(serve, model):
 
 
 def test_a_fault_in_the_agents_code_fails_the_run_without_showing_its_message(serve, model):
-    answers = iter(["at the start"])
-
     def deps(owner):
-        if not (value := next(answers, None)):
-            raise RuntimeError("postgres://secret")
-        return value
+        raise RuntimeError("postgres://secret")
 
     run = serve(make_agents(client=model, deps=deps)).run("hello")
     assert (run["status"], run["detail"]) == ("failed", "its code raised RuntimeError.")

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 from helpdesk import until
+from service_client import TOKENS, in_thread
 
 from goppi import SetupError
-from goppi.service import Webhook, webhooks
+from goppi.service import Webhook, create_app, webhooks
 from goppi.testing.server import serve_handler
 
 
@@ -69,6 +70,16 @@ def test_a_message_is_tried_again_but_never_redirected_and_at_last_given_up(serv
         until(lambda: "goppi_webhooks_lost_total 1.0" in ann.by("prom").get("/metrics").text)
     assert [message.path for message in received] == ["/hook"] * 3
     assert len({(message.headers["webhook-id"], message.body) for message in received}) == 1
+
+
+@pytest.mark.parametrize(("answer", "lost"), [(204, False), (500, True), (None, True)])
+def test_at_shutdown_a_message_gets_a_last_try_and_a_lost_one_is_named(agents, caplog, answer, lost):
+    with receiver(500, answer) as (webhook, received):
+        webhook.retry_seconds = [1000, 1000]
+        with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)) as ann:
+            run = ann.run("hello")
+            until(lambda: received)
+    assert len(received) == 2 and (f"not told of run {run['id']}" in caplog.text) == lost
 
 
 def test_a_receiver_that_hangs_holds_up_no_run(serve):

@@ -59,6 +59,9 @@ class TemporalScheduler:
         self._telling.add(task)
         task.add_done_callback(self._telling.discard)
 
+    def withdraw(self, run_id: str) -> None:
+        """The next sweep counts the queue afresh."""
+
     def queue_length(self) -> int:
         return self._queued
 

@@ -50,6 +50,9 @@ class LocalScheduler:
             self._queue[run_id] = agent
             self._fill()
 
+    def withdraw(self, run_id: str) -> None:
+        self._queue.pop(run_id, None)
+
     def queue_length(self) -> int:
         return len(self._queue)
 

@@ -46,6 +46,9 @@ class Scheduler(Protocol):
     async def schedule(self, run_id: str, agent: str) -> None:
         """Have `Runner.advance` called for a stored run: once more, if that is happening now. Never raises."""
 
+    def withdraw(self, run_id: str) -> None:
+        """The run has been cancelled, so it needs no place in the queue."""
+
     def queue_length(self) -> int:
         """How many runs wait for their turn, as last known."""
 

@@ -97,12 +97,15 @@ class Service:
         has_deps = not started.needs_deps or engine.make_deps is not None
         return served.is_served(started.run_id) or (has_deps and started.source in (None, engine.source))
 
-    async def wake(self, run_id: str) -> None:
-        """Have the top of this run's tree go on."""
+    async def top_of(self, run_id: str) -> Started:
         while (started := (await self.read(self.store.load, run_id)).started).parent:
             run_id = started.parent
-        if self.can_advance(started):
-            await self.scheduler.schedule(run_id, started.agent)
+        return started
+
+    async def wake(self, run_id: str) -> None:
+        """Have the top of this run's tree go on."""
+        if self.can_advance(top := await self.top_of(run_id)):
+            await self.scheduler.schedule(top.run_id, top.agent)
 
     async def read(self, fn: Callable[..., T], /, *args: Any) -> T:
         async with self._reading:

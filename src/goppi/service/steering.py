@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -28,6 +29,7 @@ from goppi.tools.results import prompt_blocks
 async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Run[Any]:
     if not (engine := service.runner.engines.get(agent)):
         raise HTTPException(404, f"There is no agent {agent!r:.200}. There are: {', '.join(service.runner.engines)}.")
+    engine = replace(engine, make_deps=None)  # Whoever advances the run makes them, and fails it if that raises.
     run_id, context = served.new_id(caller.name, key), body.context if body.context and body.context.strip() else None
     task = Task(prompt_blocks(msgspec.to_builtins(body.prompt)), run_id, body.after, context, caller.name)
     occasion = Occasion(limits=_no_higher(body.limits, engine.limits), only_store=True)
@@ -64,10 +66,15 @@ async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
     before = await service.read(service.store.load, run_id)
     await control.cancel(service.runner.writer, run_id, caller.name)
     if started.parent:
-        await service.wake(run_id)
+        top = await service.top_of(run_id)
+        if served.is_served(top.run_id) and (await shown(service, top)).status == "running":
+            with suppress(Conflict):  # Unlike a decision, this leaves nothing in an inbox for a sweep to find.
+                await _reopen(service, top.run_id, {}, only_if_waiting=True)
+        await service.wake(top.run_id)
     elif not before.held:  # So we have ended it, and no holder will say so.
         run, length = await shown_with_length(service, started)
         if run.reason == "cancelled" and length > len(before.entries):
+            service.scheduler.withdraw(run_id)
             service.runner.report(run, length)
     return started
 
@@ -88,14 +95,16 @@ async def resume(service: Service, caller: Caller, run_id: str, limits: RunLimit
         with service.admitting(), nullcontext() if changes else suppress(Conflict):
             await _reopen(service, run_id, changes)
             await service.scheduler.schedule(run_id, started.agent)
+    elif status == "running":  # It may have a child that was cancelled elsewhere, which no sweep shows.
+        await service.scheduler.schedule(run_id, started.agent)
     return started
 
 
-async def _reopen(service: Service, run_id: str, limits: Json) -> None:
+async def _reopen(service: Service, run_id: str, limits: Json, *, only_if_waiting: bool = False) -> None:
     """It is then as a run that was interrupted, which no crash makes the service forget."""
     async with open_journal(service.runner.writer, run_id) as journal:
         await journal.claim()
-        if journal.state.status != "done":
+        if (status := journal.state.status) == "waiting" or not (only_if_waiting or status == "done"):
             loop.account_for_crash(journal)
             journal.record(Resumed(time.time(), limits))
             await journal.commit(durable=True, release=True)

@@ -8,6 +8,7 @@ import logging
 import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -61,6 +62,7 @@ class Courier:
         self._session = aiohttp.ClientSession(timeout=_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar())
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._deliveries: set[asyncio.Task[None]] = set()
+        self._closing = asyncio.Event()
         self.given_up = 0
 
     def announce(self, run: Run[Any], journal_length: int) -> None:
@@ -75,20 +77,28 @@ class Courier:
         delivery.add_done_callback(self._deliveries.discard)
 
     async def close(self, seconds: float) -> None:
+        """Messages that wait to be tried again are tried now, and the log names each run that stays untold."""
+        self._closing.set()
         if self._deliveries and (late := (await asyncio.wait(self._deliveries, timeout=seconds))[1]):
-            log.warning("%d webhook messages were not delivered before shutdown", len(late))
             for delivery in late:
                 delivery.cancel()
             await asyncio.wait(late)
         await self._session.close()
 
     async def _deliver(self, run_id: str, message_id: str, body: bytes) -> None:
-        for pause in (0, *self._webhook.retry_seconds):
-            await asyncio.sleep(pause * random.uniform(0.75, 1.25))
-            async with self._slots:
-                if not (problem := await self._post(message_id, body)):
+        problem: str | None = "no answer before shutdown"
+        try:
+            for pause in (*self._webhook.retry_seconds, None):
+                is_last = self._closing.is_set()
+                async with self._slots:
+                    problem = await self._post(message_id, body)
+                if not problem or pause is None or is_last:
                     return
-        self._give_up(run_id, str(problem))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._closing.wait(), pause * random.uniform(0.75, 1.25))
+        finally:
+            if problem:
+                self._give_up(run_id, problem)
 
     async def _post(self, message_id: str, body: bytes) -> str | None:
         """What went wrong, in words that leave out the address, which may hold a secret."""
