@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-UV = [sys.executable, "-m", "uv", "--quiet"]
+UV = [sys.executable, "-m", "uv"]
 AGENT = 'from goppi import Agent\nagent = Agent(api_key="dummy", base_url="http://127.0.0.1:9")\n'
 # For each extra: a program that needs it and ends by itself.
 USES = {
@@ -93,7 +93,7 @@ def main(folder):
         assert f"goppi[{extra}]" in run(core / "python", "-c", program, cwd=folder, offline=True, fails=True), extra
         run(installed(folder, sys.executable, f"{wheel}[{extra}]") / "python", "-c", program, cwd=folder, offline=True)
         print(f"ok: the extra {extra} works alone, and is named where it is missing")
-    commands = {"serve": [["ui"], ["serve", "a.py"]], "cluster": [["worker", "a.py", "--temporal", "127.0.0.1:9"]]}
+    commands = {"serve": [["ui"], ["serve", "a.py"]], "cluster": [["worker", "a.py", "--temporal", "localhost:7233"]]}
     for extra, each in commands.items():
         for words in each:
             said = run(core / "goppi", *words, cwd=folder, offline=True, fails=True)
@@ -109,7 +109,7 @@ def main(folder):
         folder, pythons["3.11"], "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join(USES)}]"
     )
     (folder / "lowest.txt").write_text(
-        run(*UV, "pip", "freeze", "--exclude-editable", "--python", lowest.parent, cwd=folder)
+        run(*UV, "pip", "freeze", "--quiet", "--exclude-editable", "--python", lowest.parent, cwd=folder)
     )
     run(*UV, "pip", "install", "--python", lowest.parent, "-c", "lowest.txt", "--editable", f"{ROOT}[dev]", cwd=folder)
     print("ok: at the lower bounds,", run(lowest / "pytest", *tests, cwd=ROOT).splitlines()[-1])
