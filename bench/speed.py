@@ -66,6 +66,7 @@ TARGETS = [
     ("a_sse", "cpu_ms", {RUNNER: 5, LOOP: 2}),
     ("b_sse", "cpu_ms", {RUNNER: 5, LOOP: 2}),
     ("c", "cpu_ms", {RUNNER: 6, LOOP: 2.5}),
+    ("c_paced", "cpu_ms", {RUNNER: 4}),
     ("d", "first_request_s", {RUNNER: 3}),
     ("e", "wall_s", {LOOP: 1.5}),
 ]

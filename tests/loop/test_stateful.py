@@ -110,7 +110,7 @@ class Runs(RuleBasedStateMachine):
             if commits == when and kind == "interrupt":
                 asyncio.get_running_loop().call_soon(top.cancel)
             if commits == when and kind == "cancel" and (after or append.seq):
-                await self.agent.acancel(append.run_id)
+                self.agent.cancel(append.run_id)  # Blocking: at an await, the write itself could be cancelled.
             return await write(writer, append) if result is None else result
 
         with mock.patch.object(Writer, "write", troubled), suppress(RunError, StoreError, asyncio.CancelledError):

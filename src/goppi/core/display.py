@@ -24,3 +24,7 @@ def counted(number: int, noun: str) -> str:
 
 def dollars(cost: float, *, estimate: bool = False) -> str:
     return f"{'~' if estimate else ''}${cost:,.4f}"
+
+
+def harmless(text: str) -> str:
+    return CONTROLS.sub(lambda match: escaped(match[0]), text.replace("\r\n", "\n"))

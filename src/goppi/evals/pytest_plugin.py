@@ -20,7 +20,7 @@ class CaseTest:
 
     def check(self, agent: "Agent[Any]", **options: Any) -> "CaseResult":
         """Run the case, and fail the test if the gate does. The options are those of `evaluate`."""
-        from goppi.core.display import CONTROLS, escaped
+        from goppi.core.display import harmless
         from goppi.evals.evaluation import evaluate
         from goppi.evals.wording import explanation
 
@@ -29,7 +29,7 @@ class CaseTest:
         results = [setting.cases[0] for setting in evaluate(agent, [self.case], **options).settings]
         for result in results:
             if not result.passed:
-                pytest.fail(CONTROLS.sub(lambda match: escaped(match[0]), explanation(result)), pytrace=False)
+                pytest.fail(harmless(explanation(result)), pytrace=False)
         return results[0]
 
 

@@ -70,7 +70,7 @@ def _find(store: Store, run_id: str, call_id: str) -> tuple[State, Call]:
 async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
     """Stop a run that is running or waiting. Its holder does that if it has one, and otherwise we do."""
     store = writer.store
-    state = (await in_thread(store.load, run_id)).state()
+    state = await in_thread(lambda: store.load(run_id).state())
     if not state.can_be_cancelled:
         return
     await in_thread(store.post, run_id, f"{CANCEL}-{os.urandom(8).hex()}", Cancelled(time.time(), _who(by)))

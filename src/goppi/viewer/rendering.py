@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from goppi.core.display import CONTROLS, counted, dollars, escaped, is_hidden
+from goppi.core.display import counted, dollars, escaped, harmless, is_hidden
 from goppi.core.values import describe, encode
 from goppi.reports.trace_comparison import pretty
 from goppi.viewer import charts
@@ -43,7 +43,7 @@ def exact(text: str) -> Markup:
 def _harmless(value: object) -> object:
     """Applied to all that a template prints, before it is escaped."""
     if type(value) is str:
-        return CONTROLS.sub(lambda match: escaped(match[0]), value.replace("\r\n", "\n"))
+        return harmless(value)
     return "" if value is None else value
 
 
