@@ -18,6 +18,7 @@ from rich.cells import cell_len, set_cell_size
 from goppi.core.display import CONTROLS, escaped, is_hidden
 from goppi.core.display import counted as counted
 from goppi.core.display import dollars as dollars
+from goppi.core.display import harmless as harmless
 from goppi.core.errors import GoppiError
 
 _NUMBER = re.compile(r"([~$+-]*[\d,.]+[s%]?)?")
@@ -43,10 +44,6 @@ def stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
-
-
-def harmless(text: str) -> str:
-    return CONTROLS.sub(lambda match: escaped(match[0]), text.replace("\r\n", "\n"))
 
 
 class HarmlessFormatter(logging.Formatter):
