@@ -44,7 +44,6 @@ def serve(
     namespace: Namespace = None,
 ) -> None:
     """Serve agents over HTTP, with the viewer. Tokens come from GOPPI_TOKEN and GOPPI_TOKENS."""
-    import asyncio
 
     with needs_extra("serve", "goppi serve"):
         from goppi.service import server
@@ -79,7 +78,7 @@ def serve(
             warn(f"Draining for up to {drain_seconds:g} s. Unfinished runs go on at the next start.")
 
         log_to_stderr()
-        asyncio.run(server.serve(app, listener, on_ready, on_draining))
+        server.run(server.serve(app, listener, on_ready, on_draining))
 
 
 def served_agents(sources: list[str], store: str | None, base_url: str | None) -> "list[Agent[Any]]":

@@ -35,11 +35,9 @@ class Journal:
     async def claim(self) -> None:
         """Take over a stored run, with the messages that were left for it."""
         self.held = True  # Already, since a claim that is cancelled here may still be made.
-        await in_thread(self.store.claim, self.run_id, self._token)
-        stored = await in_thread(self.store.load, self.run_id)
-        self.state = await in_thread(stored.fold, stored.entries)
+        self.state, inbox = await in_thread(self._claim_and_fold)
         self._totals = self._current_totals()
-        self._take(stored.inbox)
+        self._take(inbox)
 
     def record(self, entry: Entry) -> None:
         data = encode(entry)
@@ -96,6 +94,11 @@ class Journal:
         self.store.drop_token(self._token)
         if self.held:
             await in_thread(self.store.release, self.run_id, self._token)
+
+    def _claim_and_fold(self) -> tuple[State, dict[str, Entry]]:
+        self.store.claim(self.run_id, self._token)
+        stored = self.store.load(self.run_id)
+        return stored.fold(stored.entries), stored.inbox
 
     def _take(self, inbox: dict[str, Entry]) -> None:
         for key, message in inbox.items():

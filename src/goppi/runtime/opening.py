@@ -92,10 +92,8 @@ class Engine:
 
     async def start(self, task: Task, occasion: Occasion, *, same_context: bool = False) -> Run[Any]:
         """A run with the task's id that exists is resumed or returned."""
-        prompt, context = self.transport.redact([task.prompt, task.context])
-        task = replace(task, prompt=prompt, context=context)
         if task.run_id is not None and (stored := await self._existing(task.run_id)):
-            started = stored.started
+            started, (prompt, context) = stored.started, self.transport.redact([task.prompt, task.context])
             base = started.base.run_id if started.base else None
             if digest(started.prompt) != digest(prompt) or base != task.after:
                 raise Conflict(
@@ -107,6 +105,12 @@ class Engine:
                     "repeat. Pass the same context (take the time from a workflow's step), or use a new id."
                 )
             return await self.take_up(stored, occasion)
+        return await self.start_new(task, occasion)
+
+    async def start_new(self, task: Task, occasion: Occasion) -> Run[Any]:
+        """Raises `Conflict` if the task's id is taken."""
+        prompt, context = self.transport.redact([task.prompt, task.context])
+        task = replace(task, prompt=prompt, context=context)
         if task.after is None:
             return await self._begin(State(), None, task, occasion)
         stored = await in_thread(self._load_conversation, task.after)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -12,6 +13,11 @@ import uvicorn
 
 from goppi.core.errors import SetupError
 from goppi.service.app import App
+
+if sys.platform == "win32":
+    from asyncio import run as run
+else:
+    from uvloop import run as run  # A stream is many small reads and writes, which it makes for less.
 
 _BACKLOG = 4096
 _CLOSING_SECONDS = 2

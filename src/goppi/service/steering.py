@@ -40,7 +40,7 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
             await _check_after(service, caller, body.after)
         try:
             async with service.storing:
-                run = await engine.start(task, occasion, same_context=True)
+                run = await engine.start_new(task, occasion)
         except Conflict:
             if not await _exists(service, run_id):
                 raise
