@@ -172,10 +172,13 @@ class Shell:
 
     def start(self, *words, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # A suite that runs in the background would hand on an ignored SIGINT.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        # A suite that runs in the background, or under nohup, would hand on these signals ignored.
+        handlers = {
+            number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGHUP)
+        }
         process = self._stack.enter_context(subprocess.Popen([*COMMAND, *words], **pipes | options))
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         self._stack.callback(process.kill)
         return process
 
