@@ -49,14 +49,20 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
     app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
     app.router.add_route("*", path, handler)
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+    loop, stop = asyncio.SelectorEventLoop(), asyncio.Event()
 
     async def listen() -> None:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=1024).start()
         await stop.wait()
+        loop.remove_reader(listener)
+        await asyncio.sleep(0.002)  # A connection that has just been accepted is not yet known to the server.
+        transports = [each.transport for each in runner.server.connections] if runner.server else []
         await runner.cleanup()
+        for transport in filter(None, transports):
+            transport.abort()  # Closing waits for a reader, who may have gone.
+        await asyncio.sleep(0)
 
     def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
