@@ -15,12 +15,11 @@ from goppi.core.charges import BROKEN, DAY, charges
 from goppi.core.entries import Usage
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.state import State
-from goppi.core.values import Json, describe
-from goppi.store.base import Spend, Store, Summary
+from goppi.core.values import Json
+from goppi.store.base import Spend, Store, Summary, listed_prompt
 
 LISTED_RUNS = 10
 OTHER_RUNS = "(other runs)"
-_LISTED_PROMPT = 200
 _ROUNDING = 1e-6  # As a share of the total; the store keeps whole billionths of a dollar.
 
 
@@ -142,7 +141,7 @@ def of_run(
         if own := [spend for spend in own if spend.day >= first_day]:
             spends += own
             estimated |= state.estimated
-            prompt = describe(state.prompt)[:_LISTED_PROMPT]
+            prompt = listed_prompt(state)
             parts.append(RunPart(started.run_id, sum(spend.cost for spend in own), started.agent, prompt))
         for kind in (state.turns, state.compactions, state.renewals, state.broken):
             requests += [request.usage for request in kind if request.at // DAY >= first_day]

@@ -8,12 +8,10 @@ from functools import partial
 from goppi.core.charges import charges
 from goppi.core.entries import Entry, Status
 from goppi.core.state import State
-from goppi.core.values import describe, encode
+from goppi.core.values import encode
 from goppi.runtime.threads import in_thread
 from goppi.runtime.writer import Writer
-from goppi.store.base import Append
-
-_LISTED_PROMPT = 200
+from goppi.store.base import Append, listed_prompt
 
 
 class Journal:
@@ -71,7 +69,7 @@ class Journal:
             self._entries,
             state.last_at,
             totals if totals != self._totals else None,
-            None if seq else (state.started, describe(state.prompt)[:_LISTED_PROMPT]),
+            None if seq else (state.started, listed_prompt(state)),
             self._blobs,
             self._taken,
             release,

@@ -11,9 +11,15 @@ from msgspec import Struct
 from goppi.core.charges import Charge
 from goppi.core.entries import Entry, Kind, Started, Status, Usage
 from goppi.core.state import State
+from goppi.core.values import describe
 
 if TYPE_CHECKING:
     from goppi.store.inheritance import Inheritance
+
+
+def listed_prompt(state: State) -> str:
+    """As much of a run's prompt as a list shows."""
+    return describe(state.prompt)[:200]
 
 
 class Summary(Struct, frozen=True):
