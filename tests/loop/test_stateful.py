@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from goppi import Agent, Conflict, Context, Limits, Retries, RunError, StoreError, tool
 from goppi.runtime.writer import Writer
@@ -43,6 +43,8 @@ picks = st.integers(0, 100)
 
 
 class Runs(RuleBasedStateMachine):
+    """No rule has a precondition: children and commits race, and Hypothesis needs the same draws from the same seed."""
+
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
@@ -146,9 +148,11 @@ class Runs(RuleBasedStateMachine):
         run = self.pick(number)
         self.drive(self.agent.afork(run.id, turn % (len(run.turns) + 1), prompt), script, mishap)
 
-    @precondition(lambda self: self.waiting)
     @rule(number=picks, approve=st.sampled_from([True, True, False]), script=scripts, mishap=mishaps, go=st.booleans())
     def decide(self, number, approve, script, mishap, go):
+        if not self.waiting:
+            self.start([call("pay", n=0)], None)
+            self.all_is_well()
         run = self.waiting[number % len(self.waiting)]
         for pending in run.pending[: 1 + number % 3]:
             if pending.needs == "settlement":
