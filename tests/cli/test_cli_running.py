@@ -162,7 +162,7 @@ def test_a_dotenv_that_is_not_utf8_is_refused(goppi):
 def test_a_locale_that_cannot_hold_a_dotenv_value_is_named_as_the_cause(goppi):
     Path(".env").write_text("SHOP=고삐\n", encoding="utf-8")
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert_one_line(finished(goppi.start("runs", env=ascii_only)), 2, "locale")
+    assert_one_line(finished(goppi.start("check", "shop.py", env=ascii_only)), 2, "locale")
 
 
 @pytest.mark.parametrize("command", [["run", "Hi"], ["demo", "--live"]])

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from goppi.agent import Agent
 from goppi.cli import views
 from goppi.cli.default_agent import default_agent
+from goppi.cli.environment import check_server
 from goppi.cli.loading import load_agent
 from goppi.cli.options import existing_store
 from goppi.cli.origins import Hints, Origin, origin_of
@@ -65,6 +66,8 @@ def choose_agent(
     origin = replace(origin, agent=name, demo=origin.demo and not agent)
     origin = replace(origin, model=model or origin.model, base_url=base_url or origin.base_url)
 
+    if not (agent or origin.base_url or origin.is_scripted):
+        check_server()
     with ExitStack() as stack:
         demo, changes = None, {"model": origin.model, "base_url": origin.base_url, "store": store}
         if origin.demo:

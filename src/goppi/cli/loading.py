@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from goppi.agent import Agent, only_defining
+from goppi.cli.environment import load_rest
 from goppi.cli.terminal import stdout_to_stderr
 from goppi.core.errors import SetupError
 
@@ -25,6 +26,7 @@ def load_agent(source: str) -> tuple[Agent[Any], str]:
         place, name, load = match[1], match[2], _import_module
     else:  # A bare word is never imported: it is most likely the start of a prompt.
         raise SetupError(f"{source!r:.80} is not FILE.py:NAME. Put a prompt of several words in quotes.")
+    load_rest()
     outer = only_defining.set(True)
     try:
         with stdout_to_stderr():
