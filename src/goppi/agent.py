@@ -17,7 +17,7 @@ from goppi.claude.transport import Transport, connect, is_cloud
 from goppi.core.entries import Spawned
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
-from goppi.core.limits import Limits
+from goppi.core.limits import Limits, check_limits
 from goppi.core.run import Call, Run, RunError, check_id
 from goppi.core.values import Json, well_formed
 from goppi.runtime import blocking, control, fanout
@@ -148,7 +148,7 @@ class Agent(Generic[Output]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for toolset in self._toolsets:
+        for toolset in self._toolsets_in_tree():
             await in_thread(toolset.close)
         if self.store != MEMORY:
             self._writer = None  # The store closes once nothing else uses it.
@@ -169,7 +169,7 @@ class Agent(Generic[Output]):
         self, run_id: str, *, limits: Limits | None = None, deps: Any = None, on_event: OnEvent | None = None
     ) -> Run[Output]:
         check_listener(on_event)
-        _check_limits(limits)
+        check_limits(limits)
         engine, group = await self._engine()
         occasion = Occasion(deps, on_event, limits.given if limits else {}, group.node if group else None)
         with busy(group):
@@ -194,7 +194,7 @@ class Agent(Generic[Output]):
         self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], **options: Unpack[MapOptions]
     ) -> list[Run[Output]]:
         rest: Any = dict(options)
-        _check_limits(limits := rest.pop("limits", None))
+        check_limits(limits := rest.pop("limits", None))
         concurrency = rest.pop("concurrency", fanout.CONCURRENCY)
         job = Map(prompts, _task("-", rest), limits, concurrency)
         return await job.run(*await self._engine(), Occasion(rest.get("deps")))
@@ -318,6 +318,11 @@ class Agent(Generic[Output]):
         """Stop a run, in whichever process it is. A run that has ended is left as it is."""
         blocking.wait_for(self.acancel(run_id, by=by))
 
+    def _toolsets_in_tree(self) -> list[Any]:
+        tools = self._definition.tools.values() if self._definition else ()
+        below = [toolset for tool in tools if isinstance(tool, Subagent) for toolset in tool.agent._toolsets_in_tree()]
+        return self._toolsets + below
+
     def _define(self) -> Definition:
         with self._defining:
             if self._definition is None:
@@ -380,11 +385,6 @@ def _task(prompt: Prompt, options: RunOptions) -> Task:
     context = well_formed(context) if context and context.strip() else None
     after = after.id if isinstance(after, Run) else after
     return Task(prompt_blocks(prompt), run_id, after, context, well_formed(owner))
-
-
-def _check_limits(limits: object) -> None:
-    if not isinstance(limits, Limits | None):
-        raise SetupError(f"limits={limits!r:.80}: give a Limits")
 
 
 def _unless_unfinished(run: Run[Output]) -> Run[Output]:

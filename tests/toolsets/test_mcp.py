@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from helpdesk import outcomes, results, until
 
-from goppi import SetupError, ToolError
+from goppi import Agent, SetupError, ToolError
 from goppi.testing import call
 from goppi.tools.context import OutcomeUnknown
 from goppi.toolsets import MCP, mcp_connection
@@ -251,6 +251,19 @@ def test_close_ends_the_server_and_a_later_call_starts_another(connect):
     toolset.close()
     toolset.close()
     assert not is_running(first) and pid_of(toolset) != first
+
+
+def test_leaving_an_agent_ends_the_servers_of_its_subagents(connect):
+    toolset = connect()
+    child = Agent(name="child", tools=[toolset])
+    parent, pid = Agent(tools=[Agent(name="middle", tools=[child.as_tool()]).as_tool()]), pid_of(toolset)
+
+    async def main():
+        async with parent:
+            assert is_running(pid)
+
+    asyncio.run(main())
+    assert not is_running(pid)
 
 
 def test_a_forgotten_toolset_ends_its_server():

@@ -52,3 +52,8 @@ class Limits:
 
     def __repr__(self) -> str:
         return f"Limits(turns={self.turns}, usd={self.usd}, seconds={self.seconds}, tokens={self.tokens})"
+
+
+def check_limits(limits: object) -> None:
+    if not isinstance(limits, Limits | None):
+        raise SetupError(f"limits={limits!r:.80}: give a Limits")

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from goppi.core.entries import Stepped
 from goppi.core.errors import Conflict, SetupError
-from goppi.core.limits import Limits
+from goppi.core.limits import Limits, check_limits
 from goppi.core.run import Run, check_id
 from goppi.core.values import decode, encode, well_formed
 from goppi.runtime import blocking
@@ -47,8 +47,7 @@ class Workflow:
 
     def __init__(self, id: str, *, limits: Limits | None = None, store: str | os.PathLike[str] | None = None) -> None:
         check_id(id)
-        if not isinstance(limits, Limits | None):
-            raise SetupError(f"limits={limits!r:.80}: give a Limits")
+        check_limits(limits)
         self.id, self._limits, self._store = id, limits or Limits(), store
         self._lock, self._stack = threading.Lock(), AsyncExitStack()
         self._opened: concurrent.futures.Future[Group] | None = None
