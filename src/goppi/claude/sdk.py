@@ -7,15 +7,13 @@ from typing import Any
 from goppi.claude.failures import Failure
 from goppi.claude.stream import Reader
 from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud
-from goppi.core.errors import SetupError
+from goppi.core.errors import SetupError, needs_extra
 from goppi.core.values import decode, encode
 
-try:
+with needs_extra("sdk", "client="):
     import anthropic
     import httpx2
     from anthropic._base_client import AsyncAPIClient
-except ImportError:
-    raise SetupError("client= takes a client of the anthropic package: pip install 'goppi[sdk]'") from None
 
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-amz-security-token")

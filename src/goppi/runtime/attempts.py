@@ -152,7 +152,7 @@ def _uncached_tokens(scope: Scope, quote: Quote) -> int:
     if not state.turns and warming.is_warm(scope):
         return sizes.blocks_bound(state.prompt) // BYTES_A_TOKEN
     measured = state.conversation.size or 0
-    cached = cache.tokens if time.time() < cache.used_at + cache.lifetime else 0
+    cached = cache.tokens if cache.is_alive(time.time()) else 0
     return max(0, measured - cached) + max(0, quote.tokens - sizes.REQUEST_OVERHEAD - measured) // BYTES_A_TOKEN
 
 

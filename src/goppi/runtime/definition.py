@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from goppi.claude.models import StrictLimits, lookup
+from goppi.claude.models import StrictLimits, is_claude, lookup
 from goppi.claude.request import Template
 from goppi.claude.setup import build_setup
 from goppi.core import notes
@@ -41,7 +41,7 @@ def define(
     """Blocks while a toolset connects. `options` go to `build_setup`."""
     toolbox = Toolbox(tools)
     # A compatible server for other models knows nothing of deferred tools.
-    toolbox.defer(LOADED_TOOLS if "claude" in model else len(toolbox.tools), pin)
+    toolbox.defer(LOADED_TOOLS if is_claude(model) else len(toolbox.tools), pin)
     blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
     blocks = [block for block in blocks if block["text"].strip()]
     if toolbox.tools:
