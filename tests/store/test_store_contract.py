@@ -246,6 +246,7 @@ def test_entries_are_read_from_a_position_on(store):
     run, _ = Held(store), Held(store, "next")
     run.add(Resumed(2), Resumed(3))
     assert [store.entries("run", start) for start in (0, 2, 3, 2**70)] == [run.entries, run.entries[2:], [], []]
+    assert [store.entries("run", 0, end) for end in (0, 1, 2**70)] == [[], run.entries[:1], run.entries]
 
 
 def test_any_text_is_kept_and_told_apart(store):

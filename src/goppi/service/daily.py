@@ -10,6 +10,7 @@ import math
 import time
 from itertools import islice
 
+from goppi.core.charges import DAY
 from goppi.core.errors import SetupError, StoreError
 from goppi.core.steps import Finish
 from goppi.runtime.purse import Allowance
@@ -17,7 +18,6 @@ from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
 
 log = logging.getLogger("goppi")
-DAY = 86_400
 REFRESH_SECONDS = 2.0
 _SLOWEST_REFRESH_SECONDS = 15
 _A_LARGE_REQUEST_USD = 0.1

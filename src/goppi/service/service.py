@@ -98,9 +98,9 @@ class Service:
         return served.is_served(started.run_id) or (has_deps and started.source in (None, engine.source))
 
     async def top_of(self, run_id: str) -> Started:
-        while (started := (await self.read(self.store.load, run_id)).started).parent:
-            run_id = started.parent
-        return started
+        (started,) = await self.read(self.store.entries, run_id, 0, 1)
+        assert isinstance(started, Started)
+        return await self.top_of(started.parent) if started.parent else started
 
     async def wake(self, run_id: str) -> None:
         """Have the top of this run's tree go on."""

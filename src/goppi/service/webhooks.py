@@ -14,8 +14,7 @@ from typing import Any
 
 import aiohttp
 
-from goppi.claude.http import proxy_for as proxy_for
-from goppi.claude.http import web_address as web_address
+from goppi.claude.http import proxy_for, web_address
 from goppi.core.errors import SetupError
 from goppi.core.run import Run
 from goppi.core.values import digest, encode

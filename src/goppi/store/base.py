@@ -147,8 +147,8 @@ class Store(Protocol):
 
     def load(self, run_id: str) -> Stored: ...
 
-    def entries(self, run_id: str, start: int = 0) -> list[Entry]:
-        """The run's own journal, from a position on."""
+    def entries(self, run_id: str, start: int = 0, end: int | None = None) -> list[Entry]:
+        """The run's own journal, from a position on, and up to but without `end`."""
 
     def blob(self, digest: str) -> bytes: ...
 

@@ -125,9 +125,9 @@ class SqlStore(ABC):
             return self.load(run_id)
         return Stored(own, inbox, held, self._inheritance)
 
-    def entries(self, run_id: str, start: int = 0) -> list[Entry]:
-        start = min(max(0, start), MAX_ENTRIES)
-        return self.database.read(lambda db: self._journals.entries(db, self._journals.find(db, run_id)[0], start))
+    def entries(self, run_id: str, start: int = 0, end: int | None = None) -> list[Entry]:
+        places = [min(max(0, place), MAX_ENTRIES) for place in (start, MAX_ENTRIES if end is None else end)]
+        return self.database.read(lambda db: self._journals.entries(db, self._journals.find(db, run_id)[0], *places))
 
     def blob(self, digest: str) -> bytes:
         if not (rows := self.database.query("SELECT data FROM blobs WHERE digest = ?", digest)):
