@@ -3,6 +3,7 @@ import sqlite3
 import sys
 import threading
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from helpdesk import until
@@ -97,6 +98,23 @@ def test_a_waiting_item_is_approved_and_resumed_by_itself(scripted, desk, limits
     whole = agent.get("job")
     assert (whole.status, whole.pending, whole.cost) == ("done", [], pytest.approx(model.bill))
     assert [(run.status, run.cost) for run in open_store().runs()] == [("done", whole.cost)]
+
+
+def test_resuming_items_one_by_one_reads_the_map_once_and_misses_nothing_done_meanwhile(scripted, desk):
+    agent, model = scripted(lambda r: call("refund", amount=int(r.prompt)) if r.turn == 1 else "Paid", tools=desk)
+    store = agent._open().store
+    for prompts in (list("1234"), list("56789")):
+        runs = agent.map(prompts, run_id="job", limits=Limits(usd=9))
+        for run in runs:
+            agent.approve(run.id, run.pending[0].id)
+        with mock.patch.object(store, "load", wraps=store.load) as load:
+            assert [agent.resume(run.id).text for run in runs[:3]] == ["Paid"] * 3
+        assert [each.args for each in load.call_args_list].count(("job",)) == 1
+        assert agent.map(prompts[3:-1], run_id="job", limits=Limits(usd=9)) == [agent.get(r.id) for r in runs[3:-1]]
+        assert agent.resume(runs[-1].id).text == "Paid"
+        assert agent.get("job").cost == pytest.approx(model.bill) == next(store.runs()).cost
+        store.prune(run_ids=["job"])  # The next map with its id is another.
+        model.bill = 0
 
 
 @pytest.mark.parametrize("reason", ["cancelled", "seconds"])

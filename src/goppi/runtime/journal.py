@@ -30,10 +30,10 @@ class Journal:
         self._on_cancel: Callable[[], object] | None = None
         self._totals: tuple[Status, str | None, int, float] = ("running", None, 0, 0)
 
-    async def claim(self) -> None:
-        """Take over a stored run, with the messages that were left for it."""
+    async def claim(self, as_left: State | None = None) -> None:
+        """Take over a stored run, with the messages that were left for it. `as_left` spares reading all of it again."""
         self.held = True  # Already, since a claim that is cancelled here may still be made.
-        self.state, inbox = await in_thread(self._claim_and_fold)
+        self.state, inbox = await in_thread(self._claim_and_fold, as_left)
         self._totals = self._current_totals()
         self._take(inbox)
 
@@ -93,8 +93,13 @@ class Journal:
         if self.held:
             await in_thread(self.store.release, self.run_id, self._token)
 
-    def _claim_and_fold(self) -> tuple[State, dict[str, Entry]]:
+    def _claim_and_fold(self, as_left: State | None) -> tuple[State, dict[str, Entry]]:
         self.store.claim(self.run_id, self._token)
+        # Its last entry has a time, which tells it from another run that has had the id since a prune.
+        if as_left and (entries := self.store.entries(self.run_id, as_left.length - 1))[:1] == [as_left.ended]:
+            for entry in entries[1:]:
+                as_left.apply(entry)
+            return as_left, self.store.inbox(self.run_id)
         stored = self.store.load(self.run_id)
         return stored.fold(stored.entries), stored.inbox
 
