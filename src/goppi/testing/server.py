@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
+from weakref import WeakSet
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -12,6 +13,7 @@ from aiohttp.typedefs import Handler
 from goppi.testing.script import ERROR_TYPES, Disconnect, Head
 
 _MAX_REQUEST_BYTES = 128 * 2**20
+_STEPS_TO_ACCEPT = 3  # Of the event loop, until aiohttp knows of an accepted connection and so will close it.
 
 
 def messages_handler(respond: Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]) -> Handler:
@@ -46,8 +48,15 @@ def _error(status: int, message: str) -> web.Response:
 
 @contextmanager
 def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]:
+    answered: WeakSet[asyncio.Transport] = WeakSet()  # aiohttp lets go of a connection once it has begun to close it.
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        if request.transport:
+            answered.add(request.transport)
+        return await handler(request)
+
     app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
-    app.router.add_route("*", path, handler)
+    app.router.add_route("*", path, handle)
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     loop, stop = asyncio.SelectorEventLoop(), asyncio.Event()
 
@@ -57,11 +66,12 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
         await web.SockSite(runner, listener, backlog=1024).start()
         await stop.wait()
         loop.remove_reader(listener)
-        await asyncio.sleep(0.002)  # A connection that has just been accepted is not yet known to the server.
-        transports = [each.transport for each in runner.server.connections] if runner.server else []
+        for _ in range(_STEPS_TO_ACCEPT):
+            await asyncio.sleep(0)
         await runner.cleanup()
-        for transport in filter(None, transports):
-            transport.abort()  # Closing waits for a reader, who may have gone.
+        for transport in list(answered):
+            if transport.get_write_buffer_size():  # Closing waits for a reader, who may have gone.
+                transport.abort()
         await asyncio.sleep(0)
 
     def run() -> None:
