@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -64,13 +65,13 @@ def ui(
 
 def write_html(store: "Store", run_id: str, path: str | None) -> None:
     from goppi.cli.views import script_notice
+    from goppi.evals import files
     from goppi.viewer.run_view import as_file
 
     page = as_file(store, run_id, script_notice(store.load(run_id)))
-    path = path or re.sub(r"^\.|[^\w.-]", "_", run_id)[:60] + ".html"
-    try:  # As private as the store that it comes from.
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(page.encode())
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
-    say(f"Wrote {path}")
+    target = Path(path or re.sub(r"^\.|[^\w.-]", "_", run_id)[:60] + ".html")
+    if not target.parent.exists():
+        raise SetupError(f"Cannot write {target}: there is no folder {target.parent}.")
+    files.check_writable(target)
+    files.write(target, page, private=True)
+    say(f"Wrote {target}")

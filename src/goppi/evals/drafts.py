@@ -71,8 +71,8 @@ class Draft:
             raise SetupError(f"The case was not added, since the file would not read back: {error}") from None
         files.check_writable(path)
         if self.recording:
-            files.write(recording_path(path, self.name), self.recording.to_json() + "\n")
-        files.append(path, text)
+            files.write(recording_path(path, self.name), self.recording.to_json() + "\n", private=True)
+        files.append_private(path, text)
 
 
 def _message(start: Started) -> Json:

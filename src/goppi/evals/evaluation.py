@@ -181,7 +181,7 @@ class _Evaluation:
         for case in cases if options.record else ():
             if run_id := next((trial.run_id for trial in case.trials if not trial.failures), None):
                 recording = Recording.of(group.writer.store, run_id)
-                files.write(recording_path(self.path, case.name), recording.to_json() + "\n")
+                files.write(recording_path(self.path, case.name), recording.to_json() + "\n", private=True)
 
 
 def _is_blank(path: Path) -> bool:
