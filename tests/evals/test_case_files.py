@@ -1,6 +1,7 @@
 import json
 import unicodedata
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
@@ -9,6 +10,7 @@ from goppi.evals import fields
 from goppi.evals.baseline import load_baseline
 from goppi.evals.evaluation import evaluate
 from goppi.evals.suite import load_suite
+from goppi.testing import call
 
 YAML = """# 고객 지원
 - name: 환불
@@ -72,6 +74,23 @@ def test_a_result_has_numbers_only_where_nothing_is_lost():
     }
 
 
+def test_true_false_and_null_are_read_in_each_case_that_yaml_allows():
+    text = "- {name: a, prompt: b, expect: {status: done}, tools: [{tool: t, result: [True, FALSE, Null, 'True']}]}"
+    assert load_suite(saved("cases.yaml", text))[0].stubs[0][1].value == [True, False, None, "True"]
+
+
+def test_a_pasted_space_round_a_bare_word_is_no_part_of_it():
+    text = "- {name: a, prompt: b, expect: {not_contains: [환불,\xa0취소\u3000, '\xa0x']}}"
+    assert load_suite(saved("cases.yaml", text))[0].expect.not_contains == ["환불", "취소", "\xa0x"]
+
+
+def test_json_with_its_emoji_in_escapes_reads_the_same():
+    name = "환불 😀 \\ud83d\\ude00"
+    (case,) = load_suite(saved("cases.json", json.dumps([json.loads(LINES) | {"name": name}])))
+    baseline = load_baseline(saved("baseline.json", json.dumps({"cases": {name: json.loads(FIGURES)}})))
+    assert [case.name] == list(baseline) == [name]
+
+
 def test_anchors_merges_and_several_documents():
     text = "- &a {name: a, prompt: p, expect: {contains: x}}\n- {<<: *a, name: b}\n---\n"
     cases = load_suite(saved("cases.yaml", text + "- {name: c, prompt: p, expect: {contains: y}}\n---\n"))
@@ -117,6 +136,7 @@ HEAD = "- name: a\n  prompt: p\n"
         (HEAD + "  expect: {contains: x}\n" + HEAD + "  expect: {contains: y}", 4, "line 1 is also named 'a'"),
         ("- name: a\n  prompt:\n  expect: {contains: x}", 2, "prompt is empty"),
         ("- name: a\n\tprompt: p", 2, "indent with spaces"),
+        ("- name:\xa0a\n  prompt: p", 2, "line 1 has U+00A0"),
         ("- name: a\n  prompt: 질문: 환불?", 2, "in quotes"),
         ("- name: a\n  prompt: !!python/object/apply:os.getcwd []", 2, "tags"),
         ("- name: 가나다\n  prompt: \x00", 2, "U+0000"),
@@ -169,6 +189,23 @@ def test_a_name_that_the_agent_lacks_is_refused_before_anything_runs(scripted, d
     helper, _ = scripted([], name="helper", tools=[desk])
     with pytest.raises(SetupError, match=f"^cases.yaml, line 3: .*{cause}"):
         try_case(scripted([], tools=[helper.as_tool()])[0], rest)
+
+
+def remove(path: str, force: bool, days: int | None, mode: Literal["soft", "hard"]) -> str:
+    raise AssertionError
+
+
+@pytest.mark.parametrize("argument", ["force: yes", "force: 'true'", "days: '30'", "days: 30일", "mode: Hard"])
+def test_so_is_a_forbidden_call_that_could_never_be_made(scripted, try_case, argument):
+    with pytest.raises(SetupError, match=f"^cases.yaml, line 3: remove's {argument.split(':')[0]} is never"):
+        try_case(scripted([], tools=[remove])[0], f"expect: {{not_calls: [{{tool: remove, with: {{{argument}}}}}]}}")
+
+
+@pytest.mark.parametrize("arguments", ["force: True", "path: 010, days: 30.0, mode: hard"])
+def test_a_forbidden_call_is_found_however_its_values_are_spelt(scripted, try_case, arguments):
+    agent, _ = scripted([call("remove", path="010", force=True, days=30, mode="hard"), "OK"], tools=[remove])
+    (problem,) = try_case(agent, f"expect: {{not_calls: [{{tool: remove, with: {{{arguments}}}}}]}}").problems
+    assert problem.startswith("remove was called")
 
 
 def test_a_baseline_survives_an_editor():

@@ -14,6 +14,7 @@ from goppi.core.errors import SetupError
 from goppi.core.run import Call
 from goppi.core.values import Content, Json
 from goppi.evals.fields import suggestion
+from goppi.evals.patterns import brief, could_fit
 from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
 from goppi.runtime.children import Subagent
@@ -49,7 +50,7 @@ class Cast:
                 member._transport = member._transport or connect(*route)
 
     def check(self, case: Case) -> None:
-        """A misspelt name would make `not_calls` hold for ever."""
+        """A misspelt name or value would make `not_calls` hold for ever."""
         for pattern in case.patterns:
             if (tools := self._tools.get(pattern.tool)) is None and not self._has_unknown_tools:
                 problem = f"{self.agent.name} has no tool {pattern.tool!r:.60}"
@@ -61,6 +62,12 @@ class Cast:
                     raise pattern.source.error(
                         f"{pattern.tool} has no argument {name!r:.60}; {suggestion(name, known)}"
                     )
+        for pattern in case.expect.not_calls:
+            offered = [tool.input_schema.get("properties", {}) for tool in self._tools.get(pattern.tool, ())]
+            for name, wanted in pattern.arguments.items() if offered else ():
+                if not any(could_fit(wanted, properties.get(name, True)) for properties in offered):
+                    problem = f"{pattern.tool}'s {name} is never {wanted!r:.60}"
+                    raise pattern.source.error(f"{problem}; its schema is {brief(offered[0][name])}")
         for pattern, _ in case.stubs or ():
             if not any(map(_is_local, self._tools.get(pattern.tool, ()))):
                 kinds = "a subagent, or one that goppi or the API runs"

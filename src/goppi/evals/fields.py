@@ -19,7 +19,9 @@ from goppi.core.values import well_formed
 
 MAX_BYTES = 256 * 2**20
 _MAX_DEPTH, _MAX_ALIASED_VALUES = 100, 1_000_000
-_JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.I | re.ASCII)
+_ESCAPE = re.compile(r"(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\.", re.I)
+_PASTED_SPACE = re.compile("[\xa0\u3000]")
 _THOUSANDS, _NUMBER_SIGN = re.compile(r"[0-9],[0-9]{3}(?![0-9])"), re.compile(r" #[0-9]")
 _LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
@@ -28,7 +30,7 @@ class Bare(str):
     """Written without quotes, so it may also mean a number, true, false or null."""
 
     def meaning(self) -> Any:
-        return json.loads(self) if _JSON_SCALAR.fullmatch(self) else str(self)
+        return json.loads(self.lower()) if _JSON_SCALAR.fullmatch(self) else str(self)
 
 
 @dataclass(slots=True)
@@ -109,7 +111,7 @@ class Field:
         bare = self.value if self.value not in ("", "~") else Bare("null")
         if keep_bare:
             return bare
-        return bare.meaning() if json.dumps(bare.meaning()) == bare else str(bare)
+        return bare.meaning() if json.dumps(bare.meaning()) == bare.lower() else str(bare)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -160,12 +162,17 @@ def json_lines(text: str, path: Path) -> list[Field]:
 
 
 def yaml_documents(text: str, path: Path) -> list[Field]:
+    if path.suffix.lower() == ".json":  # JSON escapes an emoji as two halves, which YAML refuses.
+        text = _ESCAPE.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
     try:
         return _Composer(text, path).documents()
     except yaml.MarkedYAMLError as error:
         line, began = error.problem_mark.line + 1 if error.problem_mark else 1, error.context_mark
         context = f" {error.context} from line {began.line + 1}" if began else ""
         hint = "indent with spaces, and put text that has any of : # [ { * & in quotes"
+        for number, near in list(enumerate(text.split("\n", line)[:line], 1))[-2:]:
+            if space := _PASTED_SPACE.search(near):
+                hint = f"line {number} has U+{ord(space[0]):04X}, which only looks like a space; else {hint}"
         raise Field("", path, line).error(f"{error.problem}{context}; {hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
@@ -212,7 +219,7 @@ class _Composer:
         if event.style or event.tag:
             field.value = event.value
             return
-        field.value, end = Bare(event.value), event.end_mark.index
+        field.value, end = Bare(event.value.strip()), event.end_mark.index  # YAML keeps a pasted no-break space.
         if _NUMBER_SIGN.match(self._text, end):
             field.cut = "a #, which begins a comment"
         elif _THOUSANDS.match(self._text, end - 1):

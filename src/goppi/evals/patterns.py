@@ -9,6 +9,13 @@ from goppi.core.run import Call
 from goppi.core.values import Json, encode
 from goppi.evals.fields import Bare, Field
 
+_SCALARS: dict[str, list[type]] = {
+    "boolean": [bool],
+    "integer": [int, float],
+    "number": [int, float],
+    "null": [type(None)],
+}
+
 
 def composed(text: str) -> str:
     """Hangul that was pasted from a Mac looks the same, and is spelt in other code points."""
@@ -25,6 +32,18 @@ def fits(wanted: Any, found: Any) -> bool:
         return composed(wanted) == composed(found)
     meaning = wanted.meaning() if isinstance(wanted, Bare) else wanted
     return bool(meaning == found) and isinstance(meaning, bool) == isinstance(found, bool)
+
+
+def could_fit(wanted: Any, schema: Json | bool) -> bool:
+    """False only if the schema takes nothing but choices, numbers, flags or null, of which `wanted` is none."""
+    if not isinstance(schema, dict):
+        return True
+    if "enum" in schema:
+        return any(fits(wanted, choice) for choice in schema["enum"])
+    if "anyOf" in schema:
+        return any(could_fit(wanted, option) for option in schema["anyOf"])
+    kinds = _SCALARS.get(str(schema.get("type")))
+    return not kinds or type(wanted.meaning() if isinstance(wanted, Bare) else wanted) in kinds
 
 
 def without_prose(input: Json) -> Json:
