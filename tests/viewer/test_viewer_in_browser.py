@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse
+from helpdesk import until
 from playwright.sync_api import expect, sync_playwright
 from sample_runs import HOSTILE, SHOWN, TOKEN, TOOLS, blow_up, store
 
@@ -21,10 +23,11 @@ from goppi.testing import Fault, call, thinking
 from goppi.viewer import create_viewer, with_token
 from goppi.viewer.run_view import as_file
 
-pytestmark = pytest.mark.long
+PATIENCE = 90  # Seconds; only a failure waits this long. A page that is slow to come refreshes every 30.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * PATIENCE)]
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=1000 * PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +68,7 @@ def page(browser, address):
     """Signed in. The test fails on a script's error, a breach of the policy, or a request to anywhere else."""
     faults, ours = [], (address.removesuffix("ui/"), "http://localhost:", "file:")
     with closing(browser.new_context(timezone_id="Asia/Seoul", locale="ko-KR")) as context:
+        context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
@@ -86,6 +90,7 @@ def test_from_a_bad_run_to_its_costly_turn_and_the_request_that_was_sent(shop, p
     expect(page.locator("[data-row]")).to_have_text([bad.id])
     page.get_by_role("link", name=bad.id).click()
     expect(page.get_by_role("table", name="Dollars by tool").get_by_role("row").first).to_contain_text("logs")
+    page.wait_for_load_state()  # `all` does not wait.
     heights = [bar.bounding_box()["height"] for bar in page.locator(".bar .s1").all()]
     assert heights[4] > 5 * max(heights[:4] + heights[5:])
 
@@ -143,32 +148,53 @@ def test_a_call_is_found_and_denied_with_the_keyboard_alone(shop, page):
     assert (decision.verdict, decision.reason) == ("denied", "j\nk")
 
 
-def test_a_run_is_followed_live_and_approved(shop, page):
-    begun, go_on = threading.Event(), threading.Event()
+@pytest.fixture
+def live(shop):
+    """`agent, finish = live(*later)`: the run `live` is in its second turn until `finish()` lets it go on and halt."""
+    go_on, threads = threading.Event(), ThreadPoolExecutor(1)
 
-    @tool(effect="read")
+    @tool(effect="read", timeout=None)
     def wait() -> str:
         """Wait for the test."""
-        begun.set()
-        return f"waited {go_on.wait(60)}"
+        return f"waited {go_on.wait()}"
 
-    agent = shop([call("logs", lines=2), call("wait"), call("pay", to="김"), "환불했습니다."], tools=[wait, *TOOLS])
-    thread = threading.Thread(target=agent.run, args=["Go"], kwargs={"run_id": "live"})
-    thread.start()
-    begun.wait()
+    def start(*later):
+        agent = shop([call("logs", lines=2), call("wait"), *later], tools=[wait, *TOOLS])
+        running = threads.submit(agent.run, "Go", run_id="live")
+        until(lambda: [run.turns for run in store().runs()] == [2], PATIENCE)
+        return agent, lambda: go_on.set() or running.result()
+
+    with threads:
+        yield start
+        go_on.set()
+
+
+def test_a_run_is_followed_live_and_approved(live, page):
+    agent, finish = live(call("pay", to="김"), "환불했습니다.")
     page.get_by_role("link", name="live").click()  # The list has followed too.
     expect(page.locator("#turn-2")).to_contain_text("no result yet")
     page.locator("#turn-1 summary").click()
-    go_on.set()
+    finish()
     expect(page.locator(".question")).to_contain_text("김")
     expect(page.locator("#turn-1 pre").last).to_be_visible()
     expect(page.locator("#turn-1 summary")).to_be_focused()
-    thread.join()
     page.get_by_role("button", name="Approve").click()
     expect(page.locator(".question")).to_have_count(0)
     assert agent.resume("live").turns[2].calls[0].text == "paid 김"
     expect(page.locator("#turn-4")).to_contain_text("환불했습니다.")
     expect(page.locator("main[data-live]")).to_have_count(0)
+
+
+def test_a_refresh_in_the_middle_of_a_click_does_not_lose_it(live, page):
+    _, finish = live("Done.")
+    go(page, "run?id=live")
+    page.locator("#turn-1 summary").hover()
+    page.mouse.down()
+    finish()
+    page.evaluate("refresh()")
+    page.mouse.up()
+    expect(page.locator("#turn-3")).to_contain_text("Done.")
+    assert page.locator("#turn-1 pre").last.is_visible()
 
 
 def test_the_inbox_never_moves_under_an_approver(shop, page):
@@ -195,16 +221,24 @@ def test_a_form_on_another_site_decides_nothing(shop, page, address):
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
 
 
-def test_a_server_on_another_port_gets_no_cookie(page):
+@pytest.fixture
+def elsewhere():
+    """Another server, and the cookies that it got. Name it before `page`, so that it outlasts the browser's sockets."""
     other, seen = FastAPI(), []
 
     @other.get("/{path:path}")
     def note(request: Request):
         seen.append(request.headers.get("cookie"))
 
-    with served(other) as elsewhere, closing(page.context.new_page()) as tab:
-        for path in ("/", "/ui", "/ui/", "/ui/inbox", "/ui/~/"):
-            tab.goto(urljoin(elsewhere, path))
+    with served(other) as address:
+        yield address, seen
+
+
+def test_a_server_on_another_port_gets_no_cookie(elsewhere, page):
+    address, seen = elsewhere
+    tab = page.context.new_page()
+    for path in ("/", "/ui", "/ui/", "/ui/inbox", "/ui/~/"):
+        tab.goto(urljoin(address, path))
     assert len(seen) >= 5 and not any(seen)
     assert [cookie["value"] for cookie in page.context.cookies()] == [TOKEN]
 
@@ -215,6 +249,7 @@ def test_a_link_without_ones_own_folder_needs_no_second_sign_in(shop, page, addr
     for folder in ("", f"~{'0' * 24}/"):
         page.goto(f"{address}{folder}run?id=a#turn-1", wait_until="commit")
         expect(page).to_have_url(f"{mine}run?id=a#turn-1")
+        page.wait_for_load_state()
     page.context.clear_cookies()
     page.reload()
     for token, then in (("wrong", "not right"), (TOKEN, "Done.")):

@@ -79,7 +79,7 @@ def test_a_turns_page_has_whole_texts_images_and_the_request(scripted, client):
 def test_a_cache_miss_is_shown_with_its_cause(shop, client):
     with Clock() as clock:
 
-        @tool(effect="read")
+        @tool(timeout=None)  # A read could start, and the clock jump, while the reply is still being read.
         def wait() -> str:
             """Let the cache expire."""
             clock.advance(7_200)
@@ -129,7 +129,10 @@ def test_a_workflow_shows_its_steps_and_a_map_its_items_in_pages(shop, client, m
 
     monkeypatch.setattr(run_view, "_MOST_ADDED_UP", 20)
     (added_up,) = links_in(client.get("/run?id=nightly"), r"spend\?")
-    assert f"Cost ${flow.cost:.4f}" in text_of(client.get(added_up))
+    shown = re.search(r"Cost \$([\d.]+)", text_of(client.get(added_up)))[1]
+    assert float(shown) == pytest.approx(
+        flow.cost, abs=0.000051
+    )  # Summed in another order, it may round the other way.
 
 
 def test_two_runs_are_shown_from_where_they_part(shop, client):

@@ -33,7 +33,9 @@ addEventListener("keydown", (event) => {
 function isInUse() {
   const edited = (input) => input.value !== input.defaultValue || input.checked !== input.defaultChecked;
   const chosen = all("option").some((option) => option.index && option.selected !== option.defaultSelected);
-  return chosen || all("input").some(edited) || document.activeElement.matches(FIELDS) || !getSelection().isCollapsed;
+  const typing = all("input").some(edited) || document.activeElement.matches(FIELDS);
+  const clicking = main.matches(":active"); // A click on what is replaced before the button comes up is lost.
+  return chosen || typing || clicking || !getSelection().isCollapsed;
 }
 
 function replace(fresh) {
