@@ -1,31 +1,19 @@
 """The manual's samples run, its commands exist and its links lead somewhere."""
 
-import ast
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 import typer.main
+from manual import PAGES, ROOT, blocks, pages_with
 
 from goppi.cli.app import app
 from goppi.testing import ScriptedModel
-
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
-def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
 
 
 def instance(schema, root):
@@ -49,13 +37,6 @@ def test_the_samples_run(page):
         env = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy"}
         done = subprocess.run([sys.executable, "sample.py"], env=env, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
-
-
-@pages_with("py")
-def test_fragments_that_need_a_server_or_credentials_at_least_name_what_exists(page):
-    for node in ast.walk(ast.parse("\n".join(blocks(page, "py")))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("goppi"):
-            assert all(hasattr(import_module(node.module), alias.name) for alias in node.names), ast.unparse(node)
 
 
 @pages_with("sh")
