@@ -107,17 +107,14 @@ def test_what_another_process_uses_is_allowed_for(skipping):
     assert (model.request_count, model.rate_limited) == (7, 0)
 
 
-def test_processes_that_share_a_limit_slow_down_as_they_are_refused(skipping):
-    limits = RateLimits(requests=60, per_second=True)
-    models = [ScriptedModel(lambda _: "OK", rate_limits=limits) for _ in range(2)]  # Each has a pacer of its own.
+def test_a_process_that_shares_a_limit_slows_down_as_it_is_refused(skipping):
+    class HalfLeft(RateLimits):
+        def _headers(self, now):
+            return super()._headers(now) | {"anthropic-ratelimit-requests-limit": "60"}
 
-    async def both():
-        # Patient, since on a busy machine the clock skips minutes between two attempts.
-        agents = [agent_on(model, retries=Retries(seconds=86_400)) for model in models]
-        return await asyncio.gather(*(agent.amap(["Go"] * 100) for agent in agents))
-
-    assert {run.status for runs in asyncio.run(both()) for run in runs} == {"done"}
-    assert sum(model.rate_limited for model in models) < 150  # Both at the full rate would make it 200.
+    model = ScriptedModel(lambda _: "OK", rate_limits=HalfLeft(requests=30, per_second=True))
+    assert {run.status for run in agent_on(model).map(["Go"] * 100)} == {"done"}
+    assert model.rate_limited < 40  # At the stated rate it would be over 100.
 
 
 def test_a_request_larger_than_the_whole_limit_goes_when_the_bucket_is_full(skipping):
@@ -130,8 +127,7 @@ def test_runs_that_have_begun_go_before_new_ones(skipping):
     model = ScriptedModel(two_turns, rate_limits=RateLimits(requests=8))
     agent_on(model).map([f"Task {n}" for n in range(24)])
     turns = [request.turn for request in model.requests]
-    # First come, first served would leave only second turns. It is 8 unless the clock skips while a tool runs.
-    assert turns[-16:].count(1) >= 2
+    assert turns[-16:].count(1) >= 7  # First come, first served would leave only second turns.
 
 
 @pytest.mark.parametrize("status", [429, 529])

@@ -157,6 +157,17 @@ def test_a_running_clock_skips_the_wait_before_a_retry(clock):
     assert time.monotonic() - began >= 100
 
 
+def test_a_running_clock_neither_moves_nor_skips_while_a_loop_is_busy(clock):
+    async def work():
+        async with asyncio.timeout(60):
+            began = time.time()
+            time.sleep(0.5)
+            return time.time() - began
+
+    with clock.running():
+        assert 0 < asyncio.run(work()) < 0.25
+
+
 def test_the_date_comes_back_after_a_clock_and_monotonic_time_never_does():
     with Clock() as clock:
         clock.advance(86_400)

@@ -14,14 +14,23 @@ from weakref import WeakSet
 
 from goppi.runtime import threads
 
-_PATIENCE = 10  # Real seconds; work that takes longer is taken to be waiting for the test.
+_PATIENCE = 10  # Real seconds; work that shows no progress for longer is taken to be waiting for the test.
 _NAP = 0.0002
-_real_monotonic = time.monotonic
+_TICK = 1e-6  # A clock that stands still moves by this much when it is read, so that events keep their order.
+_real_monotonic, _call_uncounted = time.monotonic, asyncio.BaseEventLoop.call_soon_threadsafe
+_unskipped: Callable[[], float] = _real_monotonic
 _skipped = 0.0  # By every clock so far: monotonic time must not go back when one ends.
 
 
 def _monotonic() -> float:
-    return _real_monotonic() + _skipped
+    return _unskipped() + _skipped
+
+
+def _stand_still(still: bool) -> None:
+    global _unskipped
+    now = _unskipped()
+    behind = _real_monotonic() - now
+    _unskipped = itertools.count(now, _TICK).__next__ if still else lambda: _real_monotonic() - behind
 
 
 class Clock:
@@ -29,7 +38,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+        self._loops: WeakSet[asyncio.BaseEventLoop] = WeakSet()
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._order = itertools.count()
         self._callbacks = 0
@@ -40,14 +49,17 @@ class Clock:
         self._open = False
 
     def __enter__(self) -> Self:
-        wall, before, loop_type = time.time, _skipped, asyncio.BaseEventLoop
-        call_soon, call_at, submit = loop_type.call_soon, loop_type.call_at, threads.submit
+        epoch, loop_type = time.time() - _monotonic(), asyncio.BaseEventLoop
+        call_at, submit = loop_type.call_at, threads.submit
 
-        def counted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.Handle:
-            with self._changed:
-                self._callbacks += 1
-                self._loops.add(loop)
-            return call_soon(loop, *args, **kwargs)
+        def counting(schedule: Callable[..., asyncio.Handle]) -> Callable[..., asyncio.Handle]:
+            def counted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.Handle:
+                with self._changed:
+                    self._callbacks += 1
+                    self._loops.add(loop)
+                    return schedule(loop, *args, **kwargs)
+
+            return counted
 
         def noted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:
             timer = call_at(loop, *args, **kwargs)
@@ -57,8 +69,11 @@ class Clock:
 
         time.monotonic = _monotonic
         self._patches = ExitStack()
-        self._patches.enter_context(patch.object(time, "time", lambda: wall() + _skipped - before))
-        self._patches.enter_context(patch.multiple(loop_type, call_soon=counted, call_at=noted))
+        self._patches.enter_context(patch.object(time, "time", lambda: epoch + _monotonic()))
+        soon, safely = counting(loop_type.call_soon), counting(_call_uncounted)
+        self._patches.enter_context(
+            patch.multiple(loop_type, call_soon=soon, call_soon_threadsafe=safely, call_at=noted)
+        )
         self._patches.enter_context(patch.object(threads, "submit", lambda job: submit(self._tracked(job))))
         self._open, self._driver = True, threading.Thread(target=self._drive, name="goppi-clock", daemon=True)
         self._driver.start()
@@ -89,16 +104,21 @@ class Clock:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """In this block every wait on an event loop is skipped: retries, pacing and the stand-in's latency."""
+        """In this block every wait on an event loop is skipped: retries, pacing and the stand-in's latency.
+
+        Work takes no time, so what happens when does not depend on the speed of the machine.
+        """
         self._check(0)
         with self._changed:
             self._running += 1
+            _stand_still(True)
             self._changed.notify()
         try:
             yield
         finally:
             with self._changed:
                 self._running -= 1
+                _stand_still(self._running > 0)
 
     def _check(self, seconds: float) -> None:
         if not self._open:
@@ -143,6 +163,8 @@ class Clock:
                 if (due := self._next_due()) is not None:
                     _skipped += max(0, due - _monotonic())
                 self._wake(_monotonic())
+                if due is None:
+                    self._changed.wait(_NAP)
 
     def _next_due(self) -> float | None:
         self._sleepers = {alarm: sleep for alarm, sleep in self._sleepers.items() if not alarm.cancelled()}
@@ -165,11 +187,13 @@ class Clock:
         """Until every loop has looked at its sockets several times in a row, and found nothing to do."""
         quiet, seen, deadline = 0, self._callbacks, _real_monotonic() + _PATIENCE
         while quiet < 3 and self._open:
-            for answered in self._ping():
-                answered.wait(1)
+            unanswered = [ping for ping in self._ping() if not ping.wait(0.1)]
             if self._working:
                 time.sleep(_NAP)
-            quiet, seen = quiet + 1 if seen == self._callbacks and not self._working else 0, self._callbacks
+            if seen != self._callbacks:
+                quiet, seen, deadline = 0, self._callbacks, _real_monotonic() + _PATIENCE
+                continue
+            quiet = 0 if unanswered or self._working else quiet + 1
             if _real_monotonic() > deadline:
                 self._working.clear()
                 break
@@ -182,6 +206,6 @@ class Clock:
         pings = []
         for loop in loops:
             with suppress(RuntimeError):  # It has just closed.
-                loop.call_soon_threadsafe((answered := threading.Event()).set)
+                _call_uncounted(loop, (answered := threading.Event()).set)
                 pings.append(answered)
         return pings

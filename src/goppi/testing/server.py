@@ -59,11 +59,13 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
     app.router.add_route("*", path, handle)
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     loop, stop = asyncio.SelectorEventLoop(), asyncio.Event()
+    started = threading.Event()
 
     async def listen() -> None:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=1024).start()
+        started.set()
         await stop.wait()
         loop.remove_reader(listener)
         for _ in range(_STEPS_TO_ACCEPT):
@@ -75,12 +77,16 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
         await asyncio.sleep(0)
 
     def run() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(listen())
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(listen())
+        finally:
+            started.set()
 
     thread = threading.Thread(target=run, name="goppi-stand-in", daemon=True)
     thread.start()
     try:
+        started.wait()  # Until its loop runs, a `Clock` would take a waiting request for one that is ignored.
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
     finally:
         with suppress(RuntimeError):
