@@ -117,3 +117,25 @@ def test_the_added_up_counts_of_server_tools_are_no_miss(scripted, caplog):
     tools = [page, {"type": "web_search_20260209", "name": "web_search", "max_uses": 3}]
     run = scripted([searched, "done"], system=SYSTEM, tools=tools)[0].run("Search")
     assert run.turns[1].cache_miss is None and not caplog.messages
+
+
+@pytest.mark.parametrize("edit", ["clear_tool_uses_20250919", "compact_20260112"])
+def test_an_edit_that_the_user_asked_of_the_api_is_named_without_a_warning(scripted, caplog, edit):
+    class Clearing(ScriptedModel):
+        async def respond(self, data, headers):
+            applied = b'"context_management":{"applied_edits":[{"type":"%b"}]},"delta":{"stop' % edit.encode()
+            async for part in super().respond(data, headers):
+                yield part.replace(b'"delta":{"stop', applied) if isinstance(part, bytes) else part
+
+    shrunk = Reply("done", usage={"cache_read_input_tokens": 0})
+    compacted = [{"type": "compaction", "content": "So far."}, call("page", number=1)]
+    model = Clearing([call("page", number=1), shrunk]) if "clear" in edit else ScriptedModel([compacted, shrunk])
+    agent, _ = scripted(model, system=SYSTEM, tools=[page], request={"context_management": {"edits": [{"type": edit}]}})
+    assert "context_management" in agent.run("Read").turns[1].cache_miss and not caplog.messages
+
+
+def test_a_marker_is_no_part_of_a_tool(run, caplog):
+    tools = [Tool(page.function, description=filler(900))]
+    run(f"Now: 22:30\n{SYSTEM}", tools=tools)
+    run(f"Now: 22:31\n{SYSTEM}", tools=tools, cache="1h")
+    assert caplog.messages == [WARNING]

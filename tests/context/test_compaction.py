@@ -86,6 +86,12 @@ def test_one_wide_turn_does_not_leave_a_run_in_the_dearer_tier(scripted):
     assert [turn.number for turn in run.turns if turn.usage.prompt > 100_000] == [10]
 
 
+def test_a_long_first_reply_is_not_taken_for_what_no_summary_can_remove(scripted):
+    script = [[filler(9_000), call("page", number=99)], *reading(12)]
+    run = scripted(script, tools=[page], compact_at=8_000)[0].run("Read")
+    assert max(turn.usage.prompt for turn in run.turns[2:]) < 8_000
+
+
 @pytest.mark.parametrize("where", ["system", "prompt", "later prompt"])
 def test_nothing_is_compacted_where_a_summary_could_not_get_below_the_tier(scripted, where):
     def sized(place):

@@ -28,6 +28,8 @@ class CacheState:
         return self.one_hour or (self._lapses(now) and (not self._parked or self.lapsed_while_parked > 0))
 
     def use(self, at: float, usage: Usage, *, one_hour: bool) -> None:
+        if not usage.prompt:  # Only code on the server has run.
+            return
         if self._lapses(at):
             self.lapsed_while_parked += self.tokens * self._parked
             self.lapsed_while_running += self.tokens * (not self._parked)

@@ -4,7 +4,7 @@ from goppi.core import notes, sizes
 from goppi.core.entries import Compacted
 from goppi.core.history import History
 from goppi.core.replies import THINKING
-from goppi.core.values import Content, Json, text_block
+from goppi.core.values import Content, Json, encode, text_block
 
 
 class Conversation:
@@ -19,7 +19,7 @@ class Conversation:
         self.task_tokens_dropped = 0  # Of this task's work, by summaries that the API's task budget cannot see.
         self._unmeasured = 0  # A bound on what was added since, or is about to be.
         self._unmeasured_tools = 0
-        self._carried = 0  # A bound on what the last compaction left of the turns.
+        self._carried = 0  # A bound on the turns within `first_size`: those that a compaction left, and the reply.
         self._reply_excess = 0  # The part of that bound by which the last reply's bytes outnumber its tokens.
 
     def bound(self, setup_tokens: int, largest_deferred_tool: int) -> int:
@@ -56,9 +56,13 @@ class Conversation:
 
     def add_reply(self, blocks: list[Json], size: int, output_tokens: int) -> None:
         encoded = self.history.add("assistant", blocks) if blocks else 0
-        self._unmeasured = self._reply_excess = max(0, encoded - output_tokens)
+        if not size:  # Code on the server has called a tool, and no model has read anything.
+            self._unmeasured += encoded
+            return
+        if self.first_size is None:
+            self.first_size, self._carried = size, self._carried + max(encoded, output_tokens)
+        self._unmeasured = self._reply_excess = max(0, encoded - output_tokens - _read(blocks))
         self.size, self._unmeasured_tools = size, 0
-        self.first_size = self.first_size or size
 
     def forget_size(self) -> None:
         self._unmeasured += self.size or 0
@@ -80,6 +84,9 @@ class Conversation:
         for result in _results(messages):
             if sizes.references(result["content"]):
                 result["content"] = notes.UNLOADED
+        for found in _results(messages, "tool_search_tool_result"):
+            if "tool_references" in found["content"]:
+                found["content"]["tool_references"] = []
         self.history = History(messages)
 
     def will_restate_task(self, count: int) -> bool:
@@ -108,5 +115,16 @@ class Conversation:
         self.size = self.first_size = None
 
 
-def _results(messages: list[Json]) -> list[Json]:
-    return [block for message in messages for block in message["content"] if block["type"] == "tool_result"]
+def _results(messages: list[Json], kind: str = "tool_result") -> list[Json]:
+    return [block for message in messages for block in message["content"] if block["type"] == kind]
+
+
+def _read(reply: list[Json]) -> int:
+    """The bytes of the server tools' results that the model has written after, and that its size therefore includes."""
+    read = waiting = 0
+    for block in reply:
+        if "tool_use_id" in block:
+            waiting += len(encode(block))
+        elif waiting and block["type"] in ("text", *THINKING):
+            read, waiting = read + waiting, 0
+    return read

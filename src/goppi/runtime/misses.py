@@ -58,10 +58,10 @@ def is_suspect(scope: Scope, cached: Expectation, asked: Asked) -> bool:
         if not cached.tokens and template.digest not in seen.digests:
             return True
         seen.last = template.setup, asked.at
-    read = state.turns[-1].usage.cache_read
+    usage = state.turns[-1].usage
     # The counts of a turn with server tools add up several passes over the prompt.
-    missed = cached.tokens > 0 and not read if template.has_server_tools else read < cached.tokens * 0.9
-    return missed and not asked.summary
+    least = min(cached.tokens, 1) if template.has_server_tools else cached.tokens * 0.9
+    return usage.cache_read < least and usage.prompt > 0 and not asked.summary
 
 
 async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json) -> None:
@@ -70,6 +70,9 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
         cause = await _since_previous_run(scope, asked)
     elif idle > cached.lifetime:
         scope.journal.record(Missed(time.time(), f"the entry expired during a wait of {idle / 60:.0f} minutes"))
+        return
+    elif _was_edited(scope.state, message):
+        scope.journal.record(Missed(time.time(), "the API edited the conversation, as context_management asks"))
         return
     else:
         reason = (message.get("diagnostics") or {}).get("cache_miss_reason") or {}
@@ -82,6 +85,12 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
         warned.add(kind)
         advice = ". Put changing text in context=" if cause.startswith("system") else ""
         log.warning("Cache miss in agent %r: %s%s", scope.state.started.agent, cause, advice)
+
+
+def _was_edited(state: State, message: Json) -> bool:
+    blocks = (block for turn in state.turns[-2:] for block in turn.content)
+    cleared = (message.get("context_management") or {}).get("applied_edits")
+    return bool(cleared) or any(block["type"] == "compaction" for block in blocks)
 
 
 def _seen_of(scope: Scope) -> _Seen:
@@ -137,7 +146,11 @@ def difference(old: Setup, new: Setup, *, only_numbers: bool) -> str | None:
 
 def _loaded_tools(setup: Setup) -> dict[str, str]:
     loaded = (tool for tool in setup.tools if not tool.get("defer_loading"))
-    return {str(tool.get("name")): encode(tool).decode() for tool in loaded}
+    return {str(tool.get("name")): encode(_unmarked(tool)).decode() for tool in loaded}
+
+
+def _unmarked(tool: Json) -> Json:
+    return {field: value for field, value in tool.items() if field != "cache_control"}
 
 
 def _system_text(setup: Setup) -> str:

@@ -10,8 +10,10 @@ from goppi.claude.failures import Failure
 from goppi.claude.prices import Pricer, Rates
 from goppi.claude.stream import Reader
 from goppi.core.caching import FIVE_MINUTES
+from goppi.core.compaction import cut_points
 from goppi.core.entries import Renewed, Renewing
 from goppi.core.errors import GoppiError
+from goppi.core.state import State
 from goppi.runtime.attempts import admit, send
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
@@ -62,6 +64,8 @@ class Renewal:
     async def _keep_alive(self) -> None:
         """Until renewals have cost as much as the rewrite would: so at worst twice the least that was possible."""
         cache = self.scope.state.cache
+        if self.scope.template.has_server_tools and _set_off_a_server_call(self.scope.state):
+            return
         rates = self.scope.pricer.tariff().rates(cache.tokens)
         worthwhile = int(rates.write_rate(one_hour=cache.one_hour) / max(rates.read_rate, 1e-9)) - 1
         for _ in range(worthwhile):
@@ -101,6 +105,13 @@ class Renewal:
             scope.node.purse.settle(worst, spent)
         await scope.journal.commit()
         return self._until_due() if bill.usage.cache_read else retry
+
+
+def _set_off_a_server_call(state: State) -> bool:
+    """The API runs a call that waited beside ours when it gets our results, so sending them again could repeat it."""
+    messages = state.conversation.history.messages()
+    last_sent = max(position for position, message in enumerate(messages) if message["role"] == "user")
+    return last_sent + 1 not in cut_points(messages)
 
 
 async def expects_long_waits(store: Store, agent: str, pricer: Pricer, *, can_renew: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from goppi.claude.models import lookup
 from goppi.core.values import Json, encode, text_of
@@ -26,11 +27,12 @@ def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bo
     thinks = thinks and lookup(body["model"]).binds_thinking and "thinking" not in [b["type"] for b in content]
     if thinks and content and body.get("thinking", {}).get("type", "adaptive") == "adaptive":
         content.insert(0, thinking())
-    output = reply.usage.get("output_tokens", max(1, sum(map(tokens.block_tokens, content))))
+    written = [block for block in content if "tool_use_id" not in block]  # A server tool's result is input.
+    output = reply.usage.get("output_tokens", max(1, sum(map(tokens.block_tokens, written))))
     if output > (most := min(body["max_tokens"], accepted.room)):
         content, output = _cut(content, most / output), most
         stop_reason = "max_tokens" if most == body["max_tokens"] else "model_context_window_exceeded"
-    usage = accepted.cache.usage | reply.usage | {"output_tokens": output}
+    usage = _over_all_passes(accepted.cache.usage, content, body) | reply.usage | {"output_tokens": output}
     if "compaction" in body:
         summary = text_of(content) if stop_reason == "end_turn" else ""
         content, stop_reason = ([accepted.signer.summary(summary)], "compaction") if summary else ([], stop_reason)
@@ -53,6 +55,25 @@ def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bo
         "stop_details": reply.stop_details,
         "usage": usage,
     }
+
+
+def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
+    """After a server tool the model reads the whole prompt again, and the API adds up the counts."""
+    usage, uncached = dict(first), first["input_tokens"]
+    cached = first["cache_read_input_tokens"] + first["cache_creation_input_tokens"]
+    for block, following in pairwise(content):
+        uncached += tokens.block_tokens(block)
+        if "tool_use_id" not in block or "tool_use_id" in following:
+            continue
+        if b'"cache_control"' in encode(body):  # The API then puts a marker of its own on the result.
+            usage["cache_read_input_tokens"] += cached
+            usage["cache_creation_input_tokens"] += uncached
+            short = usage["cache_creation"]["ephemeral_5m_input_tokens"] + uncached
+            usage["cache_creation"] = usage["cache_creation"] | {"ephemeral_5m_input_tokens": short}
+            cached, uncached = cached + uncached, 0
+        else:
+            usage["input_tokens"] += uncached
+    return usage
 
 
 def _cut(content: list[Json], share: float) -> list[Json]:

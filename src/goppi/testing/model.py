@@ -149,7 +149,8 @@ class ScriptedModel(Transport):
                 message = generate(accepted, reply, self._ids, thinks=self.thinks)
                 message |= self.cache.diagnose(accepted.request.body, accepted.cache, message["id"])
             yield Head(200, head | ({"content-type": "text/event-stream"} if streams else {}))
-            events = stream_events(message)[: -2 if fault else None]
+            first_pass = None if "compaction" in accepted.request.body else accepted.cache.usage | reply.usage
+            events = stream_events(message, first_pass)[: -2 if fault else None]
             pace, sent = self.pace if reply.pace is None else reply.pace, 0
             try:
                 if pace and streams:

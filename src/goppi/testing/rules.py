@@ -64,6 +64,8 @@ def check_history(body: Json, model: Model) -> None:
                     seen.add(block["id"])
                     (calls if block["type"] == "tool_use" else server_calls).add(block["id"])
                 server_calls.discard(block.get("tool_use_id", ""))
+                if block["type"] == "tool_search_tool_result":
+                    _check_result({"content": block["content"].get("tool_references")}, tools, at)
         elif role == "user":
             require(blocks[: len(results)] == results, f"{at}: `tool_result` blocks must come first")
             require(not server_calls or blocks == results, f"{at}: only results may follow an unresolved server call")

@@ -14,9 +14,10 @@ def frame(event: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
 
-def stream_events(message: Json) -> list[Json]:
+def stream_events(message: Json, first_pass: Json | None = None) -> list[Json]:
+    """`first_pass` is the usage when the stream opens, before any server tool has added to it."""
     usage = message["usage"]
-    opening = {key: value for key, value in usage.items() if key != "iterations"} | {"output_tokens": 1}
+    opening = {key: value for key, value in (first_pass or usage).items() if key != "iterations"} | {"output_tokens": 1}
     start = message | dict.fromkeys(message.keys() & set(_AT_THE_END)) | {"content": [], "usage": opening}
     events: list[Json] = [{"type": "message_start", "message": start}, {"type": "ping"}]
     for index, block in enumerate(message["content"]):
