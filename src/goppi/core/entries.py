@@ -264,6 +264,7 @@ class Stepped(_Entry, frozen=True):
 
 class Cancelled(_Entry, frozen=True):
     by: str
+    child: str | None = None  # Not this run was cancelled, but a child that it waits for.
 
 
 class Ended(_Entry, frozen=True):

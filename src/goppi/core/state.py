@@ -318,7 +318,7 @@ class State:
         self.steps[entry.key] = entry
 
     def _cancelled(self, entry: e.Cancelled) -> None:
-        if self.can_be_cancelled:
+        if self.can_be_cancelled and not entry.child:
             self.cancelled = entry
 
     def _ended(self, entry: e.Ended) -> None:

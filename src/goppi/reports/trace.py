@@ -107,7 +107,9 @@ class _Tracer:
             case e.Rebased():
                 self._note("new prefix", entry, entry.why)
             case e.Cancelled():
-                self._note("cancelled", entry, f"by {entry.by}")
+                self._note(
+                    "cancelled", entry, f"its child {entry.child}, by {entry.by}" if entry.child else f"by {entry.by}"
+                )
             case e.Ended():
                 self._ended = entry
             case e.Resumed():

@@ -77,7 +77,11 @@ async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
     with suppress(Conflict):
         async with open_journal(writer, run_id) as journal:
             await journal.claim()
-            if journal.state.cancelled:
+            if cancelled := journal.state.cancelled:
+                if (parent := journal.state.started.parent) and journal.state.status == "waiting":
+                    # Like a decision, this lets the parent go on. It comes first, so that no crash can lose it.
+                    notice = Cancelled(cancelled.at, cancelled.by, run_id)
+                    await in_thread(store.post, parent, f"child-{os.urandom(8).hex()}", notice)
                 loop.account_for_crash(journal)
                 if not journal.state.ended:  # The time since its process died is not time that it ran.
                     journal.record(Ended(journal.state.last_at, *astuple(steps.CUT_OFF)))

@@ -180,10 +180,12 @@ class Engine:
         if started.agent != self.name:
             raise Conflict(f"Run {started.run_id} belongs to the agent {started.agent!r}, not to {self.name!r}.")
         # A subagent that was itself cancelled stays so: its parent is told.
-        called_off = occasion.spawned and any(isinstance(entry, Cancelled) for entry in stored.entries)
+        called_off = occasion.spawned and any(isinstance(e, Cancelled) and not e.child for e in stored.entries)
         is_final = isinstance(last, Ended) and (last.status == "done" or (called_off and last.reason == "cancelled"))
         if is_final or occasion.only_store:  # Any number may read it at once.
             return await self._as_it_is(started.run_id, occasion)
+        if occasion.spawned and isinstance(last, Ended) and last.status == "waiting":
+            occasion = replace(occasion, unless_ended=True)  # It may be cancelled before we hold it.
         if occasion.spawned or not started.parent:
             return await self._continue(started.run_id, occasion)
         async with reopening.above(self.writer, started, occasion.parent) as parent:
