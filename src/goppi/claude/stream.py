@@ -32,6 +32,7 @@ class Reader:
         self.status = 0
         self.headers: Mapping[str, str] = {}
         self.message: Json = {}
+        self.first_usage: Json = {}  # As the stream opened.
         self.malformed: dict[str, str] = {}  # By call id, arguments that are not a JSON object.
         self.complete = False
         self.received = 0  # Bytes.
@@ -158,7 +159,7 @@ class Reader:
             case "message_start":
                 message = event["message"]
                 message["usage"] = _checked(message.get("usage") or {})
-                self.message = message
+                self.message, self.first_usage = message, message["usage"].copy()
                 for started in self.on_start:
                     started()
             case "message_delta":

@@ -13,6 +13,11 @@ def resumption_token(stop_details: Json | None) -> str | None:
     return resumption.get("token") if resumption.get("type") == "available" else None
 
 
+def is_from_code(block: Json) -> bool:
+    """Whether code that runs on the server made this call, and so gets its result in place of the model."""
+    return bool((block.get("caller") or {}).get("type", "direct") != "direct")
+
+
 def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, typed: bool, summary: bool) -> Verdict:
     kinds = {block["type"] for block in content}
     if stop_reason == "tool_use" and "tool_use" in kinds and not summary:

@@ -7,6 +7,7 @@ from hashlib import blake2b
 from goppi.core import events, notes, sizes
 from goppi.core.effects import Answer
 from goppi.core.entries import Answered
+from goppi.core.replies import is_from_code
 from goppi.core.run import Call
 from goppi.core.state import call_key
 from goppi.core.values import Content, Json, as_blocks
@@ -37,7 +38,8 @@ class Answers:
         if sizes.references(answer.content):
             answer = self._loadable(answer)
         effect = call.effect or (tool.effect if tool else None)
-        content, stored = self._fitted(answer, tool.result_tokens if tool else RESULT_TOKENS)
+        for_code = bool(scope.state.server_calls) and self._is_for_code(call)  # Which would parse an excerpt or a note.
+        content, stored = self._fitted(answer, None if for_code else tool.result_tokens if tool else RESULT_TOKENS)
         changed = input if input is not None and input != call.input else None
         ran = answer.outcome in ("ok", "error")
         # A person who denies a call may be asked again; a hook or a schema will only say the same.
@@ -46,12 +48,15 @@ class Answers:
         key = call_key(call.name, call.input if changed is None else changed)
         unchanged = repeatable and scope.state.repeats.is_unchanged(key, content)
         # The API refuses any text beside tool references.
-        note = notes.UNCHANGED if unchanged and not sizes.references(content) else None
+        note = notes.UNCHANGED if unchanged and not (for_code or sizes.references(content)) else None
         now, outcome, seconds = time.time(), answer.outcome, round(answer.seconds, 4)
         scope.journal.record(
             Answered(now, call.id, outcome, content, effect, repeatable, seconds, note, changed, stored, answer.began)
         )
         scope.emit(events.ToolResult(call.id, call.name, content, outcome, seconds, len(scope.state.turns)))
+
+    def _is_for_code(self, call: Call) -> bool:
+        return any(block.get("id") == call.id and is_from_code(block) for block in self.scope.state.turns[-1].content)
 
     def _loadable(self, answer: Answer) -> Answer:
         """A reference to a tool that the request lacks would be refused, in this request and every later one."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from goppi.claude.failures import Retries
 from goppi.claude.prices import Pricer
-from goppi.claude.request import Template
+from goppi.claude.request import ONE_HOUR, Template
 from goppi.claude.transport import Transport
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
@@ -59,8 +59,9 @@ class Scope:
     last_stored_result: tuple[str, str] = ("", "")  # Its digest and text, since a model reads one several times.
 
     def wants_one_hour(self) -> bool:
-        caches = self.template.setup.markers > 0
-        return caches and (self.expects_long_waits or self.state.cache.wants_one_hour(time.time()))
+        setup = self.template.setup
+        chosen = setup.marker == ONE_HOUR
+        return setup.markers > 0 and (chosen or self.expects_long_waits or self.state.cache.wants_one_hour(time.time()))
 
     def emit(self, event: Event) -> None:
         tell(self.on_event, event)

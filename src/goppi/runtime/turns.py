@@ -6,11 +6,12 @@ from functools import partial
 
 import msgspec
 
+from goppi.claude.prices import read_usage
 from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, steps
-from goppi.core.entries import Asked, Replied, Started
-from goppi.core.replies import judge
+from goppi.core.entries import Asked, Replied, Started, Usage
+from goppi.core.replies import is_from_code, judge
 from goppi.core.run import Turn
 from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, misses, warming
@@ -74,7 +75,8 @@ def _reader(scope: Scope, calls: Calls, step: Ask) -> Reader:
 def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: float) -> Replied:
     message, setup = reader.message, scope.template.setup
     bill = scope.pricer.bill(message.get("usage") or {}, message.get("model"))
-    if guessed := not (bill.usage.prompt or bill.usage.output):  # A server that reports nothing is not free.
+    # A server that reports nothing is not free.
+    if guessed := not (bill.usage.prompt or bill.usage.output or any(map(is_from_code, message["content"]))):
         output = min(asked.max_tokens, reader.generated // BYTES_A_TOKEN)
         bill = scope.pricer.bill({"input_tokens": quote.tokens, "output_tokens": output})
     stop_reason, content, details = message["stop_reason"], message["content"], message.get("stop_details")
@@ -86,7 +88,7 @@ def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: 
         bill.usage,
         bill.cost,
         seconds,
-        bill.context_tokens,
+        bill.context_tokens - (_read_again(reader, bill.usage) if scope.template.has_server_tools else 0),
         message.get("model") or setup.model,
         message.get("id"),
         reader.headers.get("request-id"),
@@ -96,6 +98,13 @@ def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: 
         reader.malformed,
         bill.split,
     )
+
+
+def _read_again(reader: Reader, total: Usage) -> int:
+    """After each server tool the model reads the conversation again, and without `iterations` the counts add up."""
+    first = read_usage(reader.first_usage)
+    is_a_sum = first.prompt and not reader.message["usage"].get("iterations")
+    return max(0, total.cache_read - first.cache_read) if is_a_sum else 0
 
 
 def _log_turn(started: Started, turn: Turn) -> None:

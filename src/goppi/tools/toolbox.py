@@ -68,6 +68,8 @@ class Toolbox:
             candidates, key=lambda tool: (not tool.strict, _RISK[tool.effect], tool.name in self.deferred)
         ):
             try:
+                if set(tool.extra.get("allowed_callers", ())) - {"direct"}:
+                    raise NotStrict("code execution may call it")
                 form = strict_schema(tool.input_schema)
             except NotStrict as why:
                 if tool.strict:
