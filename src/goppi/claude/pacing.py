@@ -66,12 +66,12 @@ class Pacer:
         self._held_until = self._wary_until = self._refused_at = 0.0
         # Tokens counted for each one estimated, and tokens generated for each reply.
         self._inputs, self._outputs = _Recent(10_000, 10_000), _Recent(300, 1)
-        self._queue: list[tuple[float, int, Ticket, concurrent.futures.Future[None]]] = []
+        self._queue: list[tuple[tuple[bool, float], int, Ticket, concurrent.futures.Future[None]]] = []
         self._order = itertools.count()
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle | None] = {}
 
-    async def admit(self, reader: Reader, input_tokens: int, began: float) -> Ticket:
-        """`input_tokens` leaves out cache reads. Runs that `began` earlier go first, before their caches expire."""
+    async def admit(self, reader: Reader, input_tokens: int, rank: tuple[bool, float]) -> Ticket:
+        """`input_tokens` leaves out cache reads. The lowest `rank` goes first: old runs, before their caches expire."""
         ticket = Ticket(self, reader, input_tokens)
         with self._lock:
             now = time.monotonic()
@@ -81,7 +81,7 @@ class Pacer:
                     self._grant(ticket, now)
                     return ticket
             granted: concurrent.futures.Future[None] = concurrent.futures.Future()
-            heapq.heappush(self._queue, (began, next(self._order), ticket, granted))
+            heapq.heappush(self._queue, (rank, next(self._order), ticket, granted))
             self._timers.setdefault(asyncio.get_running_loop(), None)
         self._look()
         try:

@@ -140,7 +140,7 @@ class Attempts:
 
 async def admit(scope: Scope, uncached_tokens: int, reader: Reader) -> AbstractContextManager[None]:
     """Wait until the rate limits have room. Record and `send` the request inside the block that this gives."""
-    return await _pacer(scope).admit(reader, uncached_tokens, scope.state.started.at)
+    return await _pacer(scope).admit(reader, uncached_tokens, (not scope.state.turns, scope.state.started.at))
 
 
 def _pacer(scope: Scope) -> Pacer:
