@@ -17,6 +17,7 @@ _SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
 class Transport(ABC):
     secrets: tuple[str, ...] = ()
     first_party = True  # The clouds lack some of the Claude API's features.
+    has_cache = True  # A replay has none: its counts are those of the recorded run.
 
     @cached_property
     def account(self) -> Hashable:
