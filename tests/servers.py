@@ -2,10 +2,12 @@
 
 import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 _numbers = itertools.count()
@@ -21,8 +23,10 @@ def require(*programs):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the ports that the system hands out, so that it is still free when a server restarts on it."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(12_000))) as listener:
+            return listener.getsockname()[1]
 
 
 class Postgres:
