@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from goppi import Agent, Context, Limits, tool
 from goppi.core.values import as_blocks
-from goppi.testing import Reply, call
+from goppi.testing import Fault, Reply, call
 
 DESK, THRIFTY = f"{__file__}:desk", f"{__file__}:thrifty"
 
@@ -28,6 +28,8 @@ def follow_plan(request):
     if isinstance(turn, str):
         return Reply(turn, pace=0.01 if len(turn) > 100 else None)
     name, argument = turn
+    if name == "never finish":
+        return Fault.stall(after=Reply(argument, pace=0.001))
     if name == "clerk":
         return call(name, task=plan(*argument))
     return call(name, key=argument)

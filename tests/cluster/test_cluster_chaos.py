@@ -13,6 +13,7 @@ import pytest
 from fleet import Refused, eventually
 from fleet_agents import DESK, facts, plan
 
+from goppi.service.served import as_shown
 from goppi.store.locations import open_store
 from goppi.store.trees import runs_in
 
@@ -41,7 +42,7 @@ def outage_or_nothing(request):
 
 class Chaos:
     def __init__(self, fleet, postgres):
-        self.fleet, self.postgres = fleet, postgres
+        self.fleet, self.postgres, self.store = fleet, postgres, open_store(fleet.store)
         self.workers = [self.new_worker() for _ in range(3)]
         self.service = fleet.service(DESK)
         self.accepted, self.approved, self.takeovers = [], set(), {"killed": [], "frozen": []}
@@ -56,15 +57,16 @@ class Chaos:
 
         self.accepted.append(eventually(lambda: outage_or_nothing(start), "the service to accept a run"))
 
-    def listed(self, status):
-        return self.fleet.request("GET", f"/v1/runs?status={status}&limit=200")["runs"]
+    def all_have_ended(self):
+        """In one list: a run can go from waiting to running between two."""
+        return not {as_shown(run).status for run in self.store.runs()} & {"running", "waiting"}
 
     def keep_deciding(self):
         while not self.is_over.wait(0.2):
             outage_or_nothing(self.decide_all)
 
     def decide_all(self):
-        for run in self.listed("waiting"):
+        for run in self.fleet.request("GET", "/v1/runs?status=waiting&limit=200")["runs"]:
             for call in self.fleet.get(run["id"])["pending"]:
                 key = call["input"]["key"]
                 if call["needs"] == "settlement":
@@ -146,17 +148,16 @@ def test_no_accepted_run_is_lost_and_no_effect_is_repeated(deploy, postgres, cap
                 submitting = clients.map(chaos.submit, numbers[2::3])
                 fault()
                 list(submitting)
-            eventually(lambda: deciding.done() or not (chaos.listed("running") or chaos.listed("waiting")), seconds=400)
+            eventually(lambda: deciding.done() or chaos.all_have_ended(), seconds=400)
         finally:
             chaos.is_over.set()
         deciding.result()
 
-        store = open_store(fleet.store)
-        trees = [list(runs_in(store, run_id)) for run_id in chaos.accepted]
+        trees = [list(runs_in(chaos.store, run_id)) for run_id in chaos.accepted]
         effects = Counter(fact.key for fact in facts(fleet, "note") + facts(fleet, "pay"))
         assert all(worker.poll() is None for worker in chaos.workers)
 
-    assert len(set(chaos.accepted)) == len(list(store.runs())) == RUNS
+    assert len(set(chaos.accepted)) == len(list(chaos.store.runs())) == RUNS
     assert Counter(tuple(run.status for run in tree) for tree in trees) == {("done", "done"): RUNS}
     assert [key for key, times in effects.items() if times > 1] == []
     calls = [call for tree in trees for run in tree for turn in run.turns for call in turn.calls if not call.child]

@@ -33,7 +33,7 @@ def test_sigterm_lets_a_write_finish_and_hands_over_at_the_next_step(fleet):
     first.until_it_says("Handing runs over")
     (fleet.folder / "slow").touch()
 
-    assert first.wait() == 0 and len(first.said.splitlines()) == 2
+    assert first.wait() == 0 and first.said.endswith("within 60 s.\n")  # The handover itself has nothing to report.
     child = fleet.get(fleet.at_rest(run_id)["children"][0])
     assert (child["status"], outcomes(child), child["broken_attempts"]) == ("done", ["ok", "ok"], [])
     assert [(fact.key, fact.pid) for fact in facts(fleet, "note")] == [("slow", first.pid), ("later", second.pid)]
@@ -47,6 +47,18 @@ def test_a_write_that_outlasts_the_drain_is_not_repeated(fleet):
     assert first.wait() == 0
     fleet.worker(DESK)
     assert outcomes(fleet.at_rest(run_id)) == ["unknown"] and len(facts(fleet, "note")) == 1
+
+
+def test_a_payment_that_was_cut_off_is_settled_from_any_machine(fleet):
+    first, agent = fleet.worker(DESK, "--drain-seconds", 0.1), Agent(store=fleet.store)
+    run_id = fleet.start("desk", plan(("clerk", [("pay", "slow")])))
+    agent.approve(run_id, fleet.at_rest(run_id)["pending"][0]["id"])
+    eventually(lambda: facts(fleet, "pay"))
+    first.terminate()
+    assert first.wait() == 0
+    fleet.worker(DESK)
+    agent.settle(run_id, fleet.at_rest(run_id)["pending"][0]["id"], "paid")
+    assert fleet.at_rest(run_id)["status"] == "done" and len(facts(fleet, "pay")) == 1
 
 
 def test_a_thawed_worker_neither_goes_on_nor_takes_the_run_back(fleet):

@@ -15,6 +15,8 @@ from goppi.core.errors import SetupError
 from goppi.service.scheduling import Committed, Delta
 from goppi.store.locations import open_store
 
+ANSWER = "환불이 끝났습니다. " * 200
+
 
 @pytest.fixture(scope="module")
 def fleet(deploy):
@@ -38,11 +40,14 @@ def test_an_approval_in_a_child_wakes_its_parent_and_the_effect_happens_once(fle
     assert len(facts(fleet, "note", "first")) == len(facts(fleet, "pay", "refund")) == 1
 
 
-def test_the_sweep_finds_a_decision_that_temporal_was_not_told_of(fleet):
-    run_id = fleet.start("desk", plan(("pay", "from elsewhere")))
-    Agent(store=fleet.store).approve(run_id, fleet.at_rest(run_id)["pending"][0]["id"])
+@pytest.mark.parametrize("what", ["approve", "deny", "cancel"])
+def test_the_sweep_finds_what_was_done_to_a_child_without_a_word_to_temporal(fleet, what):
+    run_id = fleet.start("desk", plan(("clerk", [("pay", key := f"{what} from elsewhere")])))
+    (pending,) = fleet.at_rest(run_id)["pending"]
+    arguments = [pending["run_id"]] if what == "cancel" else [run_id, pending["id"]]
+    getattr(Agent(store=fleet.store), what)(*arguments)
     assert fleet.at_rest(run_id)["status"] == "done"
-    assert len(facts(fleet, "pay", "from elsewhere")) == 1
+    assert len(facts(fleet, "pay", key)) == (what == "approve")
 
 
 def test_a_worker_is_given_only_the_runs_of_its_own_agents(fleet):
@@ -88,18 +93,26 @@ def test_a_cancel_reaches_the_worker_and_no_later_attempt_revives_the_run(fleet,
     assert fleet.at_rest(run_id)["status"] == "done"
 
 
-def test_text_arrives_in_pieces_while_a_worker_streams_it(fleet):
-    answer = "환불이 끝났습니다. " * 200
-    run_id = fleet.start("desk", plan(("look", "slow stream"), answer))
+def followed(fleet, run_id, gate):
+    """The run's events. Its first call goes on once the reader has seen it."""
     with fleet.open("GET", f"/v1/runs/{run_id}/events") as stream:
-        events = []
-        for line in stream:
-            if line.startswith(b"data:"):
-                events.append(json.loads(line[5:]))
-                if events[-1]["type"] == "tool_call":
-                    (fleet.folder / "slow stream").touch()
-    pieces = [event["text"] for event in events if event["type"] == "text"]
-    assert "".join(pieces) == answer and len(pieces) > 1
+        for event in (json.loads(line[5:]) for line in stream if line.startswith(b"data:")):
+            if event["type"] == "tool_call":
+                (fleet.folder / gate).touch()
+            yield event
+
+
+def test_text_arrives_while_a_worker_streams_it(fleet):
+    run_id, text = fleet.start("desk", plan(("look", "slow live"), ("never finish", ANSWER))), ""
+    for event in followed(fleet, run_id, "slow live"):
+        if event["type"] == "text" and (text := text + event["text"]) == ANSWER:
+            fleet.request("POST", f"/v1/runs/{run_id}/cancel")
+    assert (text, event["run"]["reason"]) == (ANSWER, "cancelled")
+
+
+def test_live_text_and_the_stored_turn_add_up_to_the_answer_once(fleet):
+    events = list(followed(fleet, fleet.start("desk", plan(("look", "slow stream"), ANSWER)), "slow stream"))
+    assert "".join(event["text"] for event in events if event["type"] == "text") == ANSWER
     assert events[-1]["run"]["status"] == "done"
 
 
@@ -132,8 +145,7 @@ def test_news_of_any_size_outlasts_a_lost_connection(postgres):
 def test_temporal_stores_ids_and_nothing_that_was_said(fleet, temporal, postgres):
     run_id = fleet.start("desk", plan(("note", "canary-input"), "canary-answer"))
     assert fleet.at_rest(run_id)["text"] == "canary-answer"
-    stored = temporal.stored_bytes()
-    assert run_id.encode() in stored
+    stored = eventually(lambda: run_id.encode() in (data := temporal.stored_bytes()) and data)  # Pages move meanwhile.
     assert b"canary" not in stored and postgres.PASSWORD.encode() not in stored
 
 

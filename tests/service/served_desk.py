@@ -21,7 +21,9 @@ def effects():
 
 
 def hold_until(gate):
-    while not Path(gate).exists():
+    """Or until the next test, which has another folder: nothing else ends a tool's thread."""
+    folder = Path.cwd()
+    while Path.cwd() == folder and not Path(gate).exists():
         time.sleep(0.01)
 
 
@@ -54,7 +56,11 @@ def script(request):
         case "look" | "refund" if request.turn == 1:
             return ["Let me.", call(word, gate=gate)]
         case "delegate":
-            return call("clerk", task="refund")
+            return call("clerk", task=f"refund {gate}")
+        case "both":
+            return [call("clerk", task="refund"), call("clerk", task=f"look {gate}")]
+        case "nest":
+            return call("manager", task="delegate")
         case "story":
             return Reply(STORY, pace=0.01)
         case "judge":
@@ -65,10 +71,14 @@ def script(request):
 
 
 def agents(**options):
-    options = {"api_key": "dummy", "retries": Retries(seconds=2, first_delay=0.001)} | options
-    options = {name: value for name, value in options.items() if not (name == "api_key" and "client" in options)}
-    clerk = Agent(name="clerk", tools=[refund], **options)
-    desk = Agent(name="desk", tools=[look, refund, clerk.as_tool()], limits=Limits(turns=9, usd=2), **options)
+    options = {"retries": Retries(seconds=2, first_delay=0.001)} | options
+    options |= {} if "client" in options else {"api_key": "dummy"}
+    # Subagents take their parent's way to the stand-in, which --base-url may have changed.
+    below = {name: value for name, value in options.items() if name not in ("client", "base_url", "api_key")}
+    clerk = Agent(name="clerk", tools=[look, refund], **below)
+    manager = Agent(name="manager", tools=[clerk.as_tool()], **below)
+    tools = [look, refund, clerk.as_tool(), manager.as_tool()]
+    desk = Agent(name="desk", tools=tools, limits=Limits(turns=9, usd=2), **options)
     return desk, Agent(name="judge", output=Verdict, **options)
 
 

@@ -191,4 +191,4 @@ def test_a_bad_list_of_tokens_is_refused_without_showing_one(monkeypatch, listed
 def test_an_app_given_no_way_in_makes_a_token(agents, caplog):
     with caplog.at_level(logging.WARNING), in_thread(create_app(agents)) as client:
         assert client.get("/v1/runs").status == 401
-        assert client.by(caplog.messages[0].split()[-1]).get("/v1/runs").status == 200
+        assert client.by(re.search(r"made a token: (\S+)", caplog.text)[1]).get("/v1/runs").status == 200

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from helpdesk import until
+from service_client import TOKENS, in_thread
 
 from goppi import Agent, SetupError
-from goppi.service import daily
+from goppi.service import create_app, daily
+from goppi.service.runner import Runner
 from goppi.testing import Reply, ScriptedModel, call
 
 CAP = 0.1
@@ -25,22 +27,49 @@ def spender():
     return Agent(name="desk", client=model, max_tokens=1000, tools=[clerk.as_tool()]), model
 
 
-def test_the_cap_holds_for_concurrent_runs_their_children_and_the_next_start(serve):
-    agent, model = spender()
-    ann = serve([agent], daily_usd=CAP)
-    answers = [ann.submit(prompt) for prompt in ["hello", "delegate"] * 12]
-    runs = [ann.result(answer.json["id"]) for answer in answers if answer.status == 202]
-    assert CAP / 2 < model.bill <= CAP
-    stopped = [run for run in runs if run["status"] != "done"]
-    assert {run["reason"] for run in stopped} == {"daily_usd"}
-    for refused in (ann.submit("hello"), ann.post(f"/v1/runs/{stopped[0]['id']}/resume")):
-        assert refused.status == 429
-        assert 0 < int(refused.headers["retry-after"]) <= daily.DAY
+def metric(client, name):
+    return float(re.search(rf"\n{re.escape(name)} (.+)", client.by("prom").get("/metrics").text)[1])
 
-    assert serve([agent], daily_usd=CAP).submit("hello").status == 429
-    raised = serve([agent], daily_usd=1)
-    assert raised.post(f"/v1/runs/{stopped[0]['id']}/resume").status == 202
-    assert raised.result(stopped[0]["id"])["status"] == "done"
+
+def test_the_cap_holds_for_concurrent_runs_their_children_and_the_next_start():
+    def service(usd):
+        """One at a time, or the sweep of one with the low cap could take up the run that is resumed."""
+        return in_thread(create_app(agent, tokens=TOKENS, daily_usd=usd))
+
+    agent, model = spender()
+    with service(CAP) as ann:
+        answers = [ann.submit(prompt) for prompt in ["hello", "delegate"] * 12]
+        runs = [ann.result(answer.json["id"]) for answer in answers if answer.status == 202]
+        assert CAP / 2 < model.bill <= CAP
+        stopped = [run for run in runs if run["status"] != "done"]
+        assert {run["reason"] for run in stopped} == {"daily_usd"}
+        until(lambda: metric(ann, "goppi_runs_active") == 0)
+        for refused in (ann.submit("hello"), ann.post(f"/v1/runs/{stopped[0]['id']}/resume")):
+            assert refused.status == 429
+            assert 0 < int(refused.headers["retry-after"]) <= daily.DAY
+    with service(CAP) as ann:
+        assert ann.submit("hello").status == 429
+    with service(1) as ann:
+        assert ann.post(f"/v1/runs/{stopped[0]['id']}/resume").status == 202
+        assert ann.result(stopped[0]["id"])["status"] == "done"
+
+
+def test_processes_that_have_not_yet_seen_each_other_spend_at_most_the_cap_each(monkeypatch):
+    async def spend():
+        runners = [Runner([agent], daily_usd=CAP) for _ in range(3)]
+        for runner in runners:
+            await runner.open()
+        runs = [await agent.asubmit("hello") for _ in range(60)]
+        await asyncio.gather(*(runners[n % 3].advance(run.id, "desk") for n, run in enumerate(runs)))
+        for runner in runners:
+            await runner.cap.refresh()
+            await runner.close()
+        return [runner.cap.spent for runner in runners]
+
+    monkeypatch.setattr(daily.DailyCap, "keep_fresh", lambda _: asyncio.sleep(0))
+    agent, model = spender()
+    assert asyncio.run(spend()) == [pytest.approx(model.bill)] * 3
+    assert 2 * CAP < model.bill <= 3 * CAP
 
 
 def test_one_huge_prompt_does_not_close_the_day(serve):
@@ -54,7 +83,7 @@ def test_what_other_processes_spend_counts_too(serve, monkeypatch):
     agent, model = spender()
     ann = serve([agent], daily_usd=0.02)
     agent.map(["hello"] * 4)
-    until(lambda: float(re.findall(r"\ngoppi_daily_spent_dollars (.+)", ann.by("prom").get("/metrics").text)[0]) > 0.02)
+    until(lambda: metric(ann, "goppi_daily_spent_dollars") > 0.02)
     assert (ann.submit("hello").status, model.request_count) == (429, 4)
 
 

@@ -78,8 +78,24 @@ def test_the_cli_decides_and_resumes_served_runs(process):
     waiting, stopped = ann.run("refund"), ann.run("look", limits={"usd": 0.000001})
     assert goppi("approve", waiting["id"], waiting["pending"][0]["id"]).returncode == 0
     assert ann.result(waiting["id"])["status"] == "done"
+    denied, parent = ann.run("delegate"), ann.run("delegate")
+    assert goppi("deny", denied["id"]).returncode == goppi("cancel", parent["children"][0]).returncode == 0
+    assert "denied" in ann.result(denied["id"])["text"] and "cancelled" in ann.result(parent["id"])["text"]
     resumed = goppi("resume", stopped["id"], "--usd", "1")
     assert (resumed.returncode, resumed.stdout) == (0, "Done: seen for <ann>\n")
+
+
+@pytest.mark.long
+def test_the_cli_settles_a_childs_call_that_a_crash_cut_off(process):
+    first = process()
+    run = first.client.run("delegate never")
+    first.client.by("민아").decide(run)
+    until(effects)
+    first.kill()
+    ann = process().client
+    assert until(lambda: ann.result(run["id"])["pending"])[0]["needs"] == "settlement"
+    assert goppi("settle", run["id"], "--result", "paid").returncode == 0
+    until(lambda: ann.result(run["id"])["text"] == "Done: Done: paid")
 
 
 @pytest.mark.long
@@ -127,6 +143,7 @@ def test_schemathesis_finds_no_500_no_open_route_and_no_answer_off_its_schema(pr
         "7",
     ]
     command += ["-H", f"Authorization: Bearer {TOKEN['admin']}", "--checks", checks.replace(" ", ","), "-n", "25"]
+    command += ["--suppress-health-check", "too_slow"]  # It would judge the machine.
     result = subprocess.run(command, capture_output=True, encoding="utf-8")
     print(result.stdout)
     assert result.returncode == 0, result.stderr

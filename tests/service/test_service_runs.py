@@ -10,16 +10,23 @@ from served_desk import agents as make_agents
 from served_desk import effects
 
 from goppi import Agent, SetupError
-from goppi.core.entries import Resumed
+from goppi.core.entries import Cancelled, Resumed
 from goppi.core.state import State
 from goppi.core.values import encode
-from goppi.service import LocalScheduler, create_app, served
+from goppi.runtime.journal import Journal
+from goppi.service import LocalScheduler, create_app, served, steering
 from goppi.service.feed import Broadcast
 from goppi.service.following import Follower
 from goppi.service.runner import MAX_FRUITLESS_ATTEMPTS, Runner
-from goppi.store.base import Append
+from goppi.store.base import CANCEL, Append
 from goppi.testing import ScriptedModel, call
 from goppi.toolsets import Memory
+
+
+@pytest.fixture
+def no_sweep(monkeypatch):
+    """Nothing makes up for a lost wake-up, and no late sweep puts a run in the queue once too often."""
+    monkeypatch.setattr(LocalScheduler, "_keep_sweeping", lambda _: asyncio.sleep(0))
 
 
 def status_of(client, run_id):
@@ -105,12 +112,11 @@ def test_a_decision_made_through_the_store_alone_continues_the_run(ann, agents, 
     assert ann.result(run["id"])["status"] == "done"
 
 
-def test_a_decision_that_comes_while_the_run_is_parking_is_not_lost(serve, model, monkeypatch):
+def test_a_decision_that_comes_while_the_run_is_parking_is_not_lost(serve, model, no_sweep):
     class Slow:
         def after_run(self, ctx, run):
             until(Path("decided").exists)
 
-    monkeypatch.setattr("goppi.service.local.SWEEP_SECONDS", 1000)
     ann = serve(make_agents(client=model, hooks=Slow()))
     run = ann.run("refund")
     assert ann.by("민아").decide(run).status == 202
@@ -118,7 +124,34 @@ def test_a_decision_that_comes_while_the_run_is_parking_is_not_lost(serve, model
     assert ann.result(run["id"])["status"] == "done"
 
 
-def test_a_queued_run_is_running_and_stays_cancelled(serve, model):
+def test_a_queued_run_that_is_cancelled_through_the_store_alone_gives_up_its_place(serve, agents):
+    ann = serve(scheduler=LocalScheduler(1), max_queue=1)
+    ann.start("look never")
+    agents[0].cancel(ann.start("cancel me"))
+    until(lambda: ann.submit("in its place").status == 202)
+
+
+def test_a_resume_waits_for_whoever_holds_the_run_for_a_moment(ann, agents, monkeypatch):
+    run_id, store = ann.run("look", limits={"usd": 0.000001})["id"], agents[0]._open().store
+    store.claim(run_id, token := store.new_token())
+    with monkeypatch.context() as patch:
+        patch.setattr(steering, "_HELD_SECONDS", 0)
+        assert ann.post(f"/v1/runs/{run_id}/resume").status == 409
+    claim = store.claim
+
+    def let_go_after_a_refusal(*arguments):
+        try:
+            claim(*arguments)
+        finally:
+            store.release(run_id, token)
+
+    monkeypatch.setattr(store, "claim", let_go_after_a_refusal)
+    monkeypatch.setattr(steering, "_HELD_SECONDS", 60)
+    assert ann.post(f"/v1/runs/{run_id}/resume", {"limits": {"usd": 2}}).status == 202
+    assert ann.result(run_id)["status"] == "done"
+
+
+def test_a_queued_run_is_running_and_stays_cancelled(serve, model, no_sweep):
     ann = serve(scheduler=LocalScheduler(1), max_queue=2)
     first = ann.start("look gate")
     cancelled, last = ann.start("cancel me"), ann.submit("hello", {"idempotency-key": "k"}).json["id"]
@@ -153,18 +186,69 @@ def test_cancelling_a_waiting_child_lets_its_parent_go_on(ann):
     assert "cancelled" in ann.result(run["id"])["text"]
 
 
-def test_a_childs_cancel_continues_its_parent_though_the_scheduler_never_hears_of_it(ann, monkeypatch):
-    run = ann.run("delegate")
-    monkeypatch.setattr(LocalScheduler, "schedule", lambda *_: asyncio.sleep(0))
-    ann.post(f"/v1/runs/{run['children'][0]}/cancel")
-    assert "cancelled" in ann.result(run["id"])["text"]
+@pytest.mark.parametrize(("prompt", "depth"), [("delegate", 1), ("nest", 1), ("nest", 2)])
+def test_a_cancel_made_through_the_store_alone_continues_the_runs_above(ann, agents, prompt, depth):
+    run_id = child = ann.run(prompt)["id"]
+    for _ in range(depth):
+        (child,) = agents[0].get(child).children
+    agents[0].cancel(child, by="operator")
+    until(lambda: status_of(ann, run_id) == "done")
+    assert "cancelled by operator" in ann.result(run_id)["text"]
+    assert (agents[0].get(child).reason, effects()) == ("cancelled", [])
 
 
-def test_resume_continues_a_run_whose_child_was_cancelled_through_the_store(ann, agents):
-    run = ann.run("delegate")
-    agents[0].cancel(run["children"][0])
-    assert ann.post(f"/v1/runs/{run['id']}/resume").status == 202
-    assert "cancelled" in ann.result(run["id"])["text"]
+def test_a_childs_cancel_is_not_lost_while_its_parent_is_busy(ann, agents):
+    run_id = ann.start("both gate")
+    child = until(lambda: agents[0].get(run_id).pending)[0].run_id
+    until(lambda: agents[0].get(child).status == "waiting")
+    agents[0].cancel(child)
+    Path("gate").touch()
+    until(lambda: status_of(ann, run_id) == "done")
+    assert outcomes(agents[0].get(run_id)) == ["error", "ok"]
+
+
+def test_a_child_that_is_cancelled_just_as_its_parent_takes_it_up_stays_cancelled(agents, monkeypatch):
+    run, claim = agents[0].run("delegate"), Journal.claim
+
+    async def claim_after_a_cancel(journal):
+        if journal.run_id == run.children[0]:
+            monkeypatch.setattr(Journal, "claim", claim)
+            await agents[0].acancel(journal.run_id)
+        await claim(journal)
+
+    monkeypatch.setattr(Journal, "claim", claim_after_a_cancel)
+    assert "cancelled" in agents[0].resume(run.id).text
+
+
+def test_only_an_admin_resumes_what_someone_else_cancelled(ann, agents):
+    def resume(who):
+        return ann.by(who).post(f"/v1/runs/{run_id}/resume").status
+
+    def cancel(who):
+        ann.by(who).post(f"/v1/runs/{run_id}/cancel")
+
+    run_id = ann.run("refund")["id"]
+    for cancel_it in (lambda: cancel("admin"), lambda: agents[0].cancel(run_id, by="operator")):
+        cancel_it()
+        until(lambda: status_of(ann, run_id) == "stopped")
+        cancel("ann")
+        assert (resume("ann"), ann.result(run_id)["reason"], resume("admin")) == (403, "cancelled", 202)
+        assert ann.result(run_id)["status"] == "waiting"
+    cancel("ann")
+    until(lambda: status_of(ann, run_id) == "stopped")
+    assert (resume("ann"), ann.result(run_id)["status"]) == (202, "waiting")
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_an_owners_cancel_does_not_hide_an_admins_that_came_at_the_same_time(serve, agents, is_late):
+    run_id, store = agents[0].run("refund", run_id=served.new_id("ann", None), owner="ann").id, agents[0]._open().store
+    cancels = [
+        lambda: store.post(run_id, f"{CANCEL}-admin", Cancelled(0, "admin")),
+        lambda: agents[0].cancel(run_id, by="ann"),
+    ]
+    for cancel in reversed(cancels) if is_late else cancels:
+        cancel()
+    assert serve().post(f"/v1/runs/{run_id}/resume").status == 403
 
 
 def test_a_caller_may_lower_limits_but_never_raise_them(ann):
@@ -235,7 +319,7 @@ def test_a_drain_stops_a_run_between_two_steps(agents, model):
 def test_nothing_of_a_run_or_its_readers_stays_in_memory(ann):
     def left_over():
         gc.collect()
-        return sum(isinstance(each, State | Follower | Broadcast) for each in gc.get_objects())
+        return sum(type(each) in (State, Follower, Broadcast) for each in gc.get_objects())
 
     before = left_over()
     for prompt in ("look", "refund", "fail"):
@@ -260,7 +344,7 @@ def test_each_caller_has_a_memory_of_their_own(serve):
     assert "Prefers barley" not in ann.by("bob").run("recall")["text"]
 
 
-def test_the_metrics_agree_with_the_bill(serve, agents, model):
+def test_the_metrics_agree_with_the_bill(serve, agents, model, no_sweep):
     agents[0].run("before the service started")
     before, ann = (model.bill, model.usage), serve(scheduler=LocalScheduler(1))
     ann.run("look"), ann.run("delegate"), ann.start("look never"), ann.start("queued")

@@ -3,7 +3,8 @@ import base64
 import hashlib
 import hmac
 import json
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -12,36 +13,51 @@ from helpdesk import until
 from service_client import TOKENS, in_thread
 
 from goppi import SetupError
-from goppi.service import Webhook, create_app, webhooks
+from goppi.service import Webhook, courier, create_app, runner, served, webhooks
 from goppi.testing.server import serve_handler
 
 
-@contextmanager
-def receiver(*answers):
-    """Gives these answers, and then 204. None is no answer at all."""
-    received, answers = [], list(answers)
-
-    async def handle(request):
-        received.append(SimpleNamespace(path=request.path, headers=request.headers, body=await request.read()))
-        if (status := answers.pop(0) if answers else 204) is None:
-            await asyncio.Event().wait()
-        return web.Response(status=status, headers={"location": "/elsewhere"})
-
-    with serve_handler(handle, "/{path}") as url:
-        yield Webhook(f"{url}/hook", "a secret", retry_seconds=[0.01, 0.01]), received
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(courier, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(runner, "_FLUSH_SECONDS", 0.05)
 
 
-def test_waiting_and_ended_runs_are_announced_once_and_signed(serve):
-    with receiver() as (webhook, received):
-        ann = serve(webhook=webhook)
-        approved = ann.run("delegate")
-        ann.by("민아").decide(approved)
-        ann.result(approved["id"])
-        cancelled, failed = ann.run("refund"), ann.run("fail")
-        for _ in range(2):
-            ann.post(f"/v1/runs/{cancelled['id']}/cancel")
-        last = ann.run("hello")
-        until(lambda: len(received) >= 6 and any(last["id"].encode() in message.body for message in received))
+@pytest.fixture
+def receiver():
+    """`receiver(*answers)` gives these answers, and then 204. None is no answer at all."""
+    with ExitStack() as stack:
+
+        def start(*answers):
+            received, answers = [], list(answers)
+
+            async def handle(request):
+                received.append(SimpleNamespace(path=request.path, headers=request.headers, body=await request.read()))
+                if (status := answers.pop(0) if answers else 204) is None:
+                    await asyncio.Event().wait()
+                return web.Response(status=status, headers={"location": "/elsewhere"})
+
+            url = stack.enter_context(serve_handler(handle, "/{path}"))
+            return Webhook(f"{url}/hook", "a secret", retry_seconds=[0.01, 0.01]), received
+
+        yield start
+
+
+def undelivered(agents):
+    return agents[0]._open().store.database.query("SELECT * FROM outbox")
+
+
+def test_waiting_and_ended_runs_are_announced_once_and_signed(receiver, serve, agents):
+    webhook, received = receiver()
+    ann = serve(webhook=webhook)
+    approved = ann.run("delegate")
+    ann.by("민아").decide(approved)
+    ann.result(approved["id"])
+    cancelled, failed = ann.run("refund"), ann.run("fail")
+    for _ in range(2):
+        ann.post(f"/v1/runs/{cancelled['id']}/cancel")
+    last = ann.run("hello")
+    until(lambda: not undelivered(agents))
     bodies = [json.loads(message.body) for message in received]
     expected = [(approved, "waiting"), (approved, "done"), (cancelled, "waiting"), (cancelled, "stopped")]
     expected += [(failed, "failed"), (last, "done")]
@@ -63,32 +79,70 @@ def test_the_signature_is_that_of_the_standards_own_example(monkeypatch):
     assert headers["webhook-signature"] == "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE="
 
 
-def test_a_message_is_tried_again_but_never_redirected_and_at_last_given_up(serve):
-    with receiver(500, 307, 503) as (webhook, received):
-        ann = serve(webhook=webhook)
-        ann.run("hello")
-        until(lambda: "goppi_webhooks_lost_total 1.0" in ann.by("prom").get("/metrics").text)
+def test_a_message_is_tried_again_but_never_redirected_and_at_last_given_up(receiver, serve):
+    webhook, received = receiver(500, 307, 503)
+    ann = serve(webhook=webhook)
+    ann.run("hello")
+    until(lambda: "goppi_webhooks_lost_total 1.0" in ann.by("prom").get("/metrics").text)
     assert [message.path for message in received] == ["/hook"] * 3
     assert len({(message.headers["webhook-id"], message.body) for message in received}) == 1
 
 
-@pytest.mark.parametrize(("answer", "lost"), [(204, False), (500, True), (None, True)])
-def test_at_shutdown_a_message_gets_a_last_try_and_a_lost_one_is_named(agents, caplog, answer, lost):
-    with receiver(500, answer) as (webhook, received):
-        webhook.retry_seconds = [1000, 1000]
-        with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)) as ann:
-            run = ann.run("hello")
-            until(lambda: received)
-    assert len(received) == 2 and (f"not told of run {run['id']}" in caplog.text) == lost
-
-
-def test_a_receiver_that_hangs_holds_up_no_run(serve):
-    with receiver(None, None) as (webhook, received):
-        ann = serve(webhook=webhook)
+@pytest.mark.parametrize("answer", [500, None])
+def test_a_message_that_is_undelivered_at_shutdown_is_sent_after_the_next_start(receiver, agents, monkeypatch, answer):
+    webhook, received = receiver(answer)
+    webhook.retry_seconds = [1000]
+    with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)) as ann:
         run = ann.run("refund")
         until(lambda: received)
-        ann.by("민아").decide(run)
-        assert ann.result(run["id"])["status"] == "done"
+    agents[0].cancel(run["id"])
+    monkeypatch.setattr(courier, "time", SimpleNamespace(time=lambda: time.time() + 2000))
+    with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)):
+        until(lambda: not undelivered(agents))
+    assert len(received) == 2 and len({(message.headers["webhook-id"], message.body) for message in received}) == 1
+    assert json.loads(received[1].body)["data"]["pending"][0]["name"] == "refund"
+
+
+def test_an_ending_is_announced_though_its_process_did_nothing_after_the_commit(receiver, agents, serve):
+    async def advance_without_a_courier():
+        crashing = runner.Runner(agents, webhook=webhook)
+        await crashing.open()
+        await crashing.close()
+        await crashing.advance(run.id, "desk")
+
+    run = agents[0].submit("hello", run_id=served.new_id("ann", None))
+    webhook, received = receiver()
+    asyncio.run(advance_without_a_courier())
+    assert not received
+    serve(webhook=webhook), serve(webhook=webhook)
+    until(lambda: not undelivered(agents))
+    assert [json.loads(message.body)["data"]["id"] for message in received] == [run.id]
+
+
+@pytest.mark.long
+def test_a_message_outlasts_sigkill(receiver, process, agents, monkeypatch):
+    monkeypatch.setenv("GOPPI_WEBHOOK_SECRET", "a secret")
+    (refusing, refused), (accepting, accepted) = receiver(*[500] * 9), receiver()
+    first = process("--webhook", str(refusing.url))
+    first.client.run("hello")
+    until(lambda: refused and undelivered(agents)[0][1] < time.time() + 10)  # It is between two tries.
+    first.kill()
+    process("--webhook", str(accepting.url))
+    (message,) = until(lambda: accepted, 60)
+    assert (message.headers["webhook-id"], message.body) == (refused[0].headers["webhook-id"], refused[0].body)
+
+
+def test_without_a_webhook_nothing_is_kept_for_one(ann, agents):
+    assert ann.run("hello")["status"] == "done" and not undelivered(agents)
+
+
+def test_a_receiver_that_hangs_holds_up_no_run(receiver, serve):
+    webhook, received = receiver(None, None)
+    ann = serve(webhook=webhook)
+    run = ann.run("refund")
+    until(lambda: received)
+    ann.by("민아").decide(run)
+    assert ann.result(run["id"])["status"] == "done"
 
 
 @pytest.mark.parametrize(

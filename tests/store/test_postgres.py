@@ -208,7 +208,8 @@ def test_a_write_whose_answer_was_lost_takes_effect_once(store, monkeypatch):
     with losing_an_answer(monkeypatch, "INTO inbox"):
         store.post("run", "key", DECISION)
     charges = [Charge(1, "model", "item", Usage(1), 0.5, 0)]
-    batch = [run.next(DECISION, taken=["key"]), run.next(Ended(3, "waiting"), seq=2, releases=True, charges=charges)]
+    ending = run.next(Ended(3, "waiting"), seq=2, releases=True, charges=charges, announces=True)
+    batch = [run.next(DECISION, taken=["key"]), ending]
     with losing_an_answer(monkeypatch, "append("):
         *accepted, refused = store.append([*batch, run.next(Resumed(9), seq=1)])
     assert accepted == [False, False] and isinstance(refused, Conflict)
@@ -217,6 +218,7 @@ def test_a_write_whose_answer_was_lost_takes_effect_once(store, monkeypatch):
     stored = store.load("run")
     assert stored.entries[1:] == [DECISION, Ended(3, "waiting")] and stored.held and not stored.inbox
     assert [spend.cost for spend in store.spending()] == [0.5]
+    assert store.outbox.take(["agent"], 9, 3, 9) == [("run", 2, 1)]
 
 
 def test_a_holder_that_was_displaced_while_it_reconnected_does_not_go_on(store, url, monkeypatch):
@@ -312,6 +314,32 @@ def test_many_processes_end_runs_at_once_and_the_sums_are_exact(store, url):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [[False] * 20] * 4
     assert [(spend.item, spend.cost) for spend in store.spending()] == [(item, 2) for item in "abcd"]
+
+
+@pytest.mark.long
+def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
+    def grow_to(size):
+        store.database.change(
+            f"""INSERT INTO runs (number, id, agent, model, status, turns, cost, started_at, updated_at, prompt, kind,
+                is_root, spent)
+            SELECT n, n, 'agent', '', 'done', 1, n % 997, n, n, repeat('x', 200), 'agent', 1, n % 997
+            FROM generate_series(1, {size}) n ON CONFLICT DO NOTHING"""
+        )
+        store.database.change("ANALYZE")
+
+    def explain(sql, *values):
+        plan = query(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {sql}", *values)[0][0][0]["Plan"]
+        pages[-1].append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
+        return []
+
+    query, pages = store.database.query, []
+    Held(store, "ended").end(announces=True)
+    monkeypatch.setattr(store.database, "query", explain)
+    for size in (1_000, 30_000):
+        grow_to(size)
+        pages.append([])
+        store.costliest(10), store.stalled_runs(), store.cancelled_runs(), store.outbox.take(["agent"], 9, 9, 9)
+    assert all(large <= 2 * small + 2 for small, large in zip(*pages, strict=True)), pages
 
 
 @pytest.mark.long

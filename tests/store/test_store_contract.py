@@ -306,6 +306,31 @@ def test_stalled_runs_are_the_roots_that_could_go_on(store):
     assert store.stalled_runs() == [("crashed", "a"), ("interrupted", "b"), ("decided", "c"), ("top", "c")]
 
 
+def test_an_ending_stays_in_the_outbox_until_it_is_removed_or_its_run_is_pruned(store):
+    Held(store, "silent").end()
+    Held(store, "child", parent="silent").end(announces=True)
+    Held(store, "other", agent="other").end(announces=True)
+    Held(store, "later").end(at=9, announces=True)
+    run = Held(store).end("waiting", announces=True)
+    assert isinstance(store.append([run.next(releases=True, announces=True)])[0], Conflict)
+
+    def take(now, limit=9):
+        return store.outbox.take(["agent", "idle"], limit, now, now + 10)
+
+    assert take(2) == take(9, 0) == []
+    first = take(9, 1)
+    assert (first, take(9), take(18)) == ([("run", 1, 1)], [("later", 1, 1)], [])
+    again = take(19)
+    assert again == [("later", 1, 2), ("run", 1, 2)]
+    store.outbox.put_off(first[0], 1000)  # Too late: someone else has it.
+    store.outbox.put_off(again[0], 1000)
+    assert take(29) == [("run", 1, 3)]
+    store.outbox.remove(first[0])
+    assert take(1000) == [("later", 1, 3)]
+    store.prune(run_ids=["later", "other"])
+    assert store.database.query("SELECT * FROM outbox") == []
+
+
 def tree(store, root, *, at=3, **facts):
     Held(store, root, **facts).end()
     Held(store, f"{root}.a", parent=root).end()

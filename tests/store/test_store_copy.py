@@ -74,6 +74,17 @@ def test_a_second_copy_brings_over_what_has_happened_since(old, new, scripted, d
     assert everything(new) == everything(old) and listed(new, text="done") == [first.id]
 
 
+def test_an_ending_that_is_yet_to_be_announced_is_copied_once(old, new):
+    Held(new, "its own").end()
+    Held(old).end(announces=True)
+    copy(old, new)
+    taken = new.outbox.take(["agent"], 9, 9, 9)
+    assert taken == [("run", 1, 1)]
+    new.outbox.remove(taken[0])
+    copy(old, new)
+    assert new.outbox.take(["agent"], 9, 9, 9) == []
+
+
 def test_a_copy_that_is_cut_short_or_damaged_leaves_only_whole_runs(old, new, monkeypatch):
     for number in range(450):
         Held(old, str(number)).end()

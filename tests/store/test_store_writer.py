@@ -49,7 +49,7 @@ def test_pitfall_26_a_slow_store_holds_a_run_back_and_no_state_piles_up(scripted
         unstored.add(request.turn - 1 - next(store.runs()).turns)
         if request.turn in (125, 250):
             gc.collect()
-            states = [item for item in gc.get_objects() if isinstance(item, State) and hasattr(item, "started")]
+            states = [item for item in gc.get_objects() if type(item) is State and hasattr(item, "started")]
             (state,) = [state for state in states if state.started.run_id == "slow"]
             memory[request.turn] = reachable_bytes(state, writer_for(store))
         return "Done" if request.turn == 250 else call("page", number=request.turn)
@@ -80,11 +80,19 @@ def test_runs_that_wait_for_the_store_share_a_commit(scripted, monkeypatch):
 
 def test_many_runs_on_one_loop_share_commits_and_lose_nothing(scripted, monkeypatch, desk):
     store, batches = open_store("runs.db"), []
-    append_now = store.append_now
+    append_now, begun = store.append_now, []
+
+    class Together:
+        async def before_run(self, ctx, run):
+            begun.append(run.id)
+            while len(begun) < 100 or (writer_for(store)._draining and max(batches) == 1):
+                await asyncio.sleep(0)
+
+    def script(request):
+        return call("add_note", text=request.prompt) if request.turn == 1 else "Done"
+
     monkeypatch.setattr(store, "append_now", lambda batch: batches.append(len(batch)) or append_now(batch))
-    agent, _ = scripted(
-        lambda r: call("add_note", text=r.prompt) if r.turn == 1 else "Done", store="runs.db", tools=desk
-    )
+    agent, _ = scripted(script, store="runs.db", tools=desk, hooks=Together())
     runs = agent.map([str(n) for n in range(100)], concurrency=100)
     assert max(batches) > 1 and len(desk.done) == 100
     assert [agent.get(run.id).turns for run in runs] == [run.turns for run in runs]

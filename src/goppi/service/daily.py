@@ -1,7 +1,7 @@
 """A cap on what all runs in the store spend in a UTC day.
 
 Within a process it is as hard as a run's own: each request reserves its worst case first. What other processes
-spend is read from the store, a moment late.
+spend is read from the store, a moment late, and what they have reserved is not seen at all.
 """
 
 import asyncio

@@ -9,6 +9,7 @@ from contextvars import Context
 from goppi.core.errors import Conflict, SetupError, StoreError
 from goppi.service.runner import Runner
 from goppi.service.scheduling import OnNews
+from goppi.service.served import is_served
 
 log = logging.getLogger("goppi")
 CONCURRENCY = 1000
@@ -83,12 +84,13 @@ class LocalScheduler:
         self._fill()
 
     async def _keep_sweeping(self) -> None:
-        """Finds what a crash left behind, and decisions that were made in other processes."""
+        """Finds what a crash left behind, and decisions and cancels that were made in other processes."""
         while True:
             try:
-                for run_id, agent in await self._runner.due():
-                    if run_id not in self._tasks:
-                        self._queue[run_id] = agent
+                queued, due = set(self._queue), dict(await self._runner.due())
+                for run_id in filter(is_served, queued - due.keys()):
+                    self.withdraw(run_id)
+                self._queue.update((run_id, agent) for run_id, agent in due.items() if run_id not in self._tasks)
             except StoreError as error:
                 log.error("Cannot look for runs to continue: %s", error)
             self._fill()

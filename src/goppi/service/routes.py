@@ -105,7 +105,7 @@ def add_steering_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/runs/{id}/resume", **described({202: Accepted}, *_CHANGING, 429, body=Resumption))
     async def resume_run(request: Request, id: str) -> Response:
-        """Continue a run that stopped or failed."""
+        """Continue a run that stopped or failed. If someone else cancelled it, that takes an admin."""
         body = await read_body(request, Resumption, service.max_body_bytes)
         return await accepted(await steering.resume(service, _caller(request), id, body.limits))
 

@@ -22,9 +22,10 @@ from goppi.runtime.scope import current_scope
 from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import Node
 from goppi.service import served
+from goppi.service.courier import AnnouncingWriter, Courier
 from goppi.service.daily import DailyCap
 from goppi.service.feed import Broadcast, Feed, FeedingWriter
-from goppi.service.webhooks import Courier, Webhook
+from goppi.service.webhooks import Webhook
 from goppi.store.base import Stored
 
 log = logging.getLogger("goppi")
@@ -42,7 +43,7 @@ class Runner:
             raise SetupError("The agents have different stores, and a service has one; give them all the same.")
         (self.store,) = stores.values()
         self.feed = Feed()
-        self.writer = FeedingWriter(self.store, self.feed)
+        self.writer = (AnnouncingWriter if webhook else FeedingWriter)(self.store, self.feed)
         self.cap = None if daily_usd is None else DailyCap(self.store, daily_usd)
         self.engines: dict[str, Engine] = {}
         self.courier: Courier | None = None
@@ -60,7 +61,7 @@ class Runner:
         if self.cap:
             await self.cap.refresh()
             self._refreshing = asyncio.create_task(self.cap.keep_fresh())
-        self.courier = Courier(self._webhook) if self._webhook else None
+        self.courier = Courier(self._webhook, self.store, self.agents) if self._webhook else None
 
     async def close(self) -> None:
         if self._refreshing:
@@ -80,7 +81,7 @@ class Runner:
                 with self.feed.broadcasting(run_id) as broadcast:
                     run = await self._take_up(stored, self.engines[agent], broadcast)
                 if broadcast.length:  # Else someone else ended it first.
-                    self.report(run, broadcast.length)
+                    self.report(run)
                 return run
         return None
 
@@ -90,7 +91,7 @@ class Runner:
         for node in self.nodes.values():
             node.halt = node.halt or steps.CUT_OFF
 
-    def report(self, run: Run[Any], journal_length: int) -> None:
+    def report(self, run: Run[Any]) -> None:
         """Count and announce a run that this process has just let go of."""
         if run.reason == INTERRUPTED.reason:
             return
@@ -98,7 +99,7 @@ class Runner:
         if self.cap and run.reason == self.cap.finish.reason:
             self.cap.has_stopped_a_run = True
         if self.courier:
-            self.courier.announce(run, journal_length)
+            self.courier.wake()
 
     def _load_if_due(self, run_id: str) -> Stored | None:
         stored = self.store.load(run_id)

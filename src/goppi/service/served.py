@@ -31,12 +31,9 @@ def can_go_on(store: Store, stored: Stored) -> bool:
     last = stored.entries[-1]
     if not isinstance(last, Ended) or last.reason == INTERRUPTED.reason:
         return True
-    if last.status != "waiting":
-        return False
-    state = stored.state()
-    if any(store.inbox(below.started.run_id) for below in trees.walk(store, state)):
-        return True
-    return not state.snapshot(below=trees.catch_up(store, state)).pending  # As when a waiting child was cancelled.
+    return last.status == "waiting" and any(
+        store.inbox(run.started.run_id) for run in trees.walk(store, stored.state())
+    )
 
 
 def fruitless_attempts(entries: list[Entry]) -> int:

@@ -1,14 +1,16 @@
 """What callers do to runs. Each change is in the store before it is answered, and only then scheduled."""
 
+import asyncio
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 from fastapi import HTTPException
 
-from goppi.core.entries import Resumed, Started
+from goppi.core.entries import Cancelled, Resumed, Started
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run
@@ -22,8 +24,11 @@ from goppi.service.access import Caller
 from goppi.service.looking import journal_of, shown, shown_with_length
 from goppi.service.schemas import NewRun, RunLimits
 from goppi.service.service import Service
+from goppi.store.base import Store
 from goppi.tools.context import ToolError
 from goppi.tools.results import prompt_blocks
+
+_HELD_SECONDS = 5
 
 
 async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Run[Any]:
@@ -66,16 +71,12 @@ async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
     before = await service.read(service.store.load, run_id)
     await control.cancel(service.runner.writer, run_id, caller.name)
     if started.parent:
-        top = await service.top_of(run_id)
-        if served.is_served(top.run_id) and (await shown(service, top)).status == "running":
-            with suppress(Conflict):  # Unlike a decision, this leaves nothing in an inbox for a sweep to find.
-                await _reopen(service, top.run_id, {}, only_if_waiting=True)
-        await service.wake(top.run_id)
+        await service.wake(run_id)
     elif not before.held:  # So we have ended it, and no holder will say so.
         run, length = await shown_with_length(service, started)
         if run.reason == "cancelled" and length > len(before.entries):
             service.scheduler.withdraw(run_id)
-            service.runner.report(run, length)
+            service.runner.report(run)
     return started
 
 
@@ -85,29 +86,43 @@ async def resume(service: Service, caller: Caller, run_id: str, limits: RunLimit
         remedy = f"resume the run above it, {started.parent}" if started.parent else "resume it where it was started"
         raise Conflict(f"This service cannot advance run {run_id}; {remedy}.")
     changes = _no_higher(limits, service.runner.engines[started.agent].limits)
-    status = (await shown(service, started)).status
+    deadline = time.monotonic() + _HELD_SECONDS
+    while (status := (await shown(service, started)).status) in ("stopped", "failed"):
+        try:
+            with service.admitting():
+                await _reopen(service, caller, run_id, changes)
+                await service.scheduler.schedule(run_id, started.agent)
+            return started
+        except Conflict:  # Another resume or a cancel holds it, and may well leave it stopped.
+            if time.monotonic() >= deadline:
+                raise
+            await asyncio.sleep(0.05)
     if status == "waiting":
         raise Conflict(f"Run {run_id} waits for a decision, and goes on by itself once it has one.")
     if status == "running" and changes:
         raise Conflict(f"Run {run_id} is running, so its limits cannot be changed now.")
-    if status in ("stopped", "failed"):
-        # Of two at once, the second finds the run held, and has what it asked for unless that was other limits.
-        with service.admitting(), nullcontext() if changes else suppress(Conflict):
-            await _reopen(service, run_id, changes)
-            await service.scheduler.schedule(run_id, started.agent)
-    elif status == "running":  # It may have a child that was cancelled elsewhere, which no sweep shows.
-        await service.scheduler.schedule(run_id, started.agent)
     return started
 
 
-async def _reopen(service: Service, run_id: str, limits: Json, *, only_if_waiting: bool = False) -> None:
+async def _reopen(service: Service, caller: Caller, run_id: str, limits: Json) -> None:
     """It is then as a run that was interrupted, which no crash makes the service forget."""
     async with open_journal(service.runner.writer, run_id) as journal:
         await journal.claim()
-        if (status := journal.state.status) == "waiting" or not (only_if_waiting or status == "done"):
-            loop.account_for_crash(journal)
-            journal.record(Resumed(time.time(), limits))
-            await journal.commit(durable=True, release=True)
+        if journal.state.status == "done":
+            return
+        # Looked at while we hold the run, so that no cancel can slip in before the entry that would undo it.
+        if not caller.may("admin") and await service.read(_cancellers, service.store, run_id) - {caller.name}:
+            raise HTTPException(403, f"Run {run_id} was cancelled by someone else; only an admin can resume it.")
+        loop.account_for_crash(journal)
+        journal.record(Resumed(time.time(), limits))
+        await journal.commit(durable=True, release=True)
+
+
+def _cancellers(store: Store, run_id: str) -> set[str]:
+    """All who have cancelled the run since it last went on, even if another was first."""
+    stored = store.load(run_id)
+    since = takewhile(lambda entry: not isinstance(entry, Resumed), reversed([*stored.entries, *stored.inbox.values()]))
+    return {entry.by for entry in since if isinstance(entry, Cancelled) and not entry.child}
 
 
 async def _repeat(engine: Engine, task: Task, occasion: Occasion) -> Run[Any]:

@@ -15,6 +15,7 @@ from goppi.core.values import describe
 
 if TYPE_CHECKING:
     from goppi.store.inheritance import Inheritance
+    from goppi.store.outbox import Outbox
 
 
 def listed_prompt(state: State) -> str:
@@ -68,6 +69,7 @@ class Append:
     releases: bool = False
     durable: bool = False  # Must survive a power cut, and not only the end of the process.
     charges: Sequence[Charge] = ()  # With `releases`: all of the run's own so far.
+    announces: bool = False  # With `releases`: its last entry goes in the outbox, unless the run has a parent.
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ fence: ContextVar[tuple[int, ...] | None] = ContextVar("fence", default=None)
 
 class Store(Protocol):
     location: str  # Without any password.
+    outbox: "Outbox"
 
     @property
     def identity(self) -> str:

@@ -79,6 +79,7 @@ class Listing:
             below = numbers[-1]
 
     def costliest(self, limit: int, since: float | None, agent: str | None) -> list[Summary]:
+        """It reads down from the dearest until it has enough, so a filter that few runs pass reads them all."""
         tests, values = equalities(agent=agent)
         tests, values = f"{tests} AND updated_at >= ?", [*values, since or 0]
         # A run's cost changes with every turn, so the index has only what it was when the run was last let go.

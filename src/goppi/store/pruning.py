@@ -48,7 +48,8 @@ def choose(
 
 
 def delete(db: Connection, numbers: Sequence[int]) -> None:
-    db.executemany("DELETE FROM entries WHERE position >= ? AND position < ?", map(span, numbers))
+    for table in ("entries", "outbox"):
+        db.executemany(f"DELETE FROM {table} WHERE position >= ? AND position < ?", map(span, numbers))
     for page in pages(numbers):
         db.execute(f"DELETE FROM inbox WHERE run {page}")
         db.execute(f"DELETE FROM blob_uses WHERE run {page}")

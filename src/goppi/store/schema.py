@@ -53,6 +53,8 @@ MIGRATIONS: list[list[str]] = [
             UNIQUE (run, key)
         )""",
         "CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL",
+        "CREATE TABLE outbox (position INTEGER PRIMARY KEY, due REAL NOT NULL, tries INTEGER NOT NULL)",
+        "CREATE INDEX outbox_by_due ON outbox (due)",
         """CREATE TABLE charges (
             run INTEGER, day INTEGER, model TEXT, item TEXT,
             input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,

@@ -17,6 +17,7 @@ from goppi.store.base import Append, Spend, Stored, Summary
 from goppi.store.holders import Holders, outranks, process_of
 from goppi.store.inheritance import Inheritance
 from goppi.store.listing import Filter, Listing
+from goppi.store.outbox import Outbox
 from goppi.store.search import Document, Indexer
 from goppi.store.tables import ABOVE_ALL, IS_CANCEL, MAX_ENTRIES, Connection, Database, Journals, could_be_id
 
@@ -40,7 +41,7 @@ def refusal(append: Append, why: str) -> Conflict:
 
 class SqlStore(ABC):
     def __init__(self, database: Database, holders: Holders) -> None:
-        self.database, self.location = database, database.location
+        self.database, self.location, self.outbox = database, database.location, Outbox(database)
         self._holders, self._journals = holders, Journals(database.location)
         self._inheritance = Inheritance(database, self._journals)
         self._listing, self._indexer = Listing(database, holders), Indexer(database, self._journals)

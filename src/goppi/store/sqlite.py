@@ -182,6 +182,11 @@ def _append(db: sqlite3.Connection, append: Append) -> bool:
         db.execute("DELETE FROM charges WHERE run = ?", (number,))
         rows = [(number, *charge_row(charge)) for charge in append.charges]
         db.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        if append.announces:
+            last = (number << SEQ_BITS) + append.seq + len(append.entries) - 1
+            db.execute(
+                "INSERT INTO outbox SELECT ?, ?, 0 FROM runs WHERE number = ? AND is_root", (last, append.at, number)
+            )
     return bool(cancelled)
 
 

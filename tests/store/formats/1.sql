@@ -160,6 +160,7 @@ CREATE TABLE inbox (
 INSERT INTO inbox VALUES (1, 1, '0fc003ef524d5f3e6d42bd6035bc5046', NULL, 'b6ff0bef97221ce3');
 INSERT INTO inbox VALUES (2, 1, 'b85f8510a6c8f885ae8d25a2f0c2c884', CAST('{"type":"decided","at":1799062664.0129802,"call":"toolu_95aa8f000012","parking":"b85f8510a6c8f885ae8d25a2f0c2c884","verdict":"denied","by":"operator","reason":"too much"}' AS BLOB), '075cefef375b9886');
 INSERT INTO inbox VALUES (3, 3, 'cancel-bafb723ed9a651f5', NULL, 'f76ba94b2a5b9bd4');
+CREATE TABLE outbox (position INTEGER PRIMARY KEY, due REAL NOT NULL, tries INTEGER NOT NULL);
 CREATE TABLE charges (
             run INTEGER, day INTEGER, model TEXT, item TEXT,
             input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,
@@ -250,6 +251,7 @@ CREATE INDEX runs_unindexed ON runs (number) WHERE unindexed IS NOT NULL;
 CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL;
 CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL;
+CREATE INDEX outbox_by_due ON outbox (due);
 CREATE VIEW scopes AS SELECT number, agent, '' AS scope FROM runs
             UNION ALL SELECT number, agent, '=' || owner FROM runs WHERE owner IS NOT NULL;
 CREATE TRIGGER charged AFTER INSERT ON charges BEGIN

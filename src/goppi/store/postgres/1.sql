@@ -48,6 +48,9 @@ CREATE TABLE goppi.inbox (
 );
 CREATE INDEX inbox_waiting ON inbox (run, key) WHERE data IS NOT NULL;
 
+CREATE TABLE goppi.outbox (position bigint PRIMARY KEY, due float8 NOT NULL, tries integer NOT NULL);
+CREATE INDEX outbox_by_due ON outbox (due, position);
+
 CREATE TABLE goppi.search (rowid bigint PRIMARY KEY, terms text[] COLLATE "C" NOT NULL);
 CREATE INDEX search_by_term ON search USING gin (terms) WITH (gin_pending_list_limit = 512);  -- Each search reads that list.
 
@@ -111,7 +114,7 @@ BEGIN
         ORDER BY number FOR NO KEY UPDATE;
     FOR a IN SELECT * FROM jsonb_to_recordset(batch) AS appends (
         id text COLLATE "C", token text, seq integer, at float8, entries integer[], blobs jsonb, taken text[],
-        totals jsonb, creates jsonb, charges jsonb
+        totals jsonb, creates jsonb, charges jsonb, announces boolean
     ) LOOP
         n := NULL;
         size := array_length(a.entries, 1);
@@ -166,6 +169,9 @@ BEGIN
                 DELETE FROM charges WHERE run = n;
                 INSERT INTO charges SELECT n, day, model, item, input, output, cache_read, cache_write, cache_write_1h,
                     web_searches, cost, saved FROM jsonb_populate_recordset(NULL::charges, a.charges);
+                IF a.announces THEN
+                    INSERT INTO outbox SELECT first + size - 1, a.at, 0 FROM runs WHERE number = n AND is_root = 1;
+                END IF;
             END IF;
         END IF;
         RETURN NEXT CASE WHEN EXISTS (SELECT FROM inbox WHERE run = n AND data IS NOT NULL AND key LIKE 'cancel%')

@@ -99,13 +99,14 @@ def _copy_inboxes(old: Connection, new: Session, runs: list[_Run]) -> None:
 
 
 def _fill(old: Connection, new: Session, runs: list[_Run]) -> None:
-    query = "SELECT position, data FROM entries WHERE position >= ? AND position < ?"
-    entries = (
-        (position + ((run.number - run.source) << SEQ_BITS), data)
-        for run in runs
-        for position, data in old.execute(query, span(run.source, run.start)).fetchall()
-    )
-    _load(new, "entries", entries)
+    for table in ("entries", "outbox"):
+        query = f"SELECT * FROM {table} WHERE position >= ? AND position < ?"
+        rows = (
+            (position + ((run.number - run.source) << SEQ_BITS), *rest)
+            for run in runs
+            for position, *rest in old.execute(query, span(run.source, run.start)).fetchall()
+        )
+        _load(new, table, rows)
     uses = list(_renumbered(old, "SELECT run, digest FROM blob_uses WHERE run", runs))
     damaged = [digest for digest in sorted({digest for _, digest in uses}) if not _copy_blob(old, new, digest)]
     if damaged := damaged + list(_differing(old, new, runs)):

@@ -152,6 +152,7 @@ def _describe(append: Append, data: bytearray) -> Json:
         )
     if append.releases:
         described["charges"] = [_escaped(dict(zip(CHARGE, charge_row(c), strict=True))) for c in append.charges]
+        described["announces"] = append.announces
     return described
 
 
