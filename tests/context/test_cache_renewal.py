@@ -191,3 +191,9 @@ def test_a_chosen_hour_is_renewed_only_near_its_end(scripted, build):
     assert_written_once(run)
     assert len(run.renewals) == 2 and run.usage.cache_write == run.usage.cache_write_1h
     assert all(block["cache_control"]["ttl"] == "1h" for request in model.requests for block in markers(request))
+
+
+def test_a_chosen_hour_is_not_forgotten_by_a_request_that_writes_nothing(scripted, build):
+    agent, model = scripted(builds(1) * 2, system=SYSTEM, tools=[build], cache="1h")
+    agent.run("Build")
+    assert not agent.run("Build").turns[0].usage.cache_write and not renewals(model)

@@ -81,7 +81,7 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
         return
     if cached.tokens or usage.cache_write:
         scope.journal.record(Missed(time.time(), cause))
-    if (kind := cause.partition(":")[0]) not in (warned := _seen_of(scope).warned):
+    if scope.transport.has_cache and (kind := cause.partition(":")[0]) not in (warned := _seen_of(scope).warned):
         warned.add(kind)
         advice = ". Put changing text in context=" if cause.startswith("system") else ""
         log.warning("Cache miss in agent %r: %s%s", scope.state.started.agent, cause, advice)
