@@ -12,7 +12,7 @@ from goppi.evals.drafts import Draft, as_yaml
 from goppi.evals.evaluation import evaluate
 from goppi.evals.fields import yaml_documents
 from goppi.store.locations import open_store
-from goppi.testing import Fault, Reply, ScriptedModel, call
+from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 
@@ -105,6 +105,20 @@ def test_a_new_tool_is_shown_by_itself(recorded, desk):
 def test_cache_markers_and_a_reply_shortened_by_the_cap_are_no_difference(recorded):
     assert replay(recorded.replace(cache=False)).passed
     assert replay(recorded.replace(cache="1h", limits=Limits(usd=0.05))).passed
+
+
+def test_a_recorded_cache_miss_is_neither_warned_of_nor_counted_in_a_replay(scripted, try_case, caplog):
+    with Clock() as clock:
+
+        @tool(timeout=None)  # A read could start, and the clock jump, while the reply is still being read.
+        def wait() -> str:
+            clock.advance(7_200)
+            return "later"
+
+        agent, _ = scripted([call("wait"), "OK"], name="late", system="Follow the policy. " * 2000, tools=[wait])
+        live = try_case(agent, "expect: {contains: OK}", record=True, perform=["wait"])
+    assert agent.get(live.trials[0].run_id).turns[1].cache_miss
+    assert replay(agent).measures == pytest.approx(live.measures) and not caplog.messages
 
 
 def test_a_tool_that_is_performed_is_held_to_its_recorded_result_even_deep_in_a_line(scripted):

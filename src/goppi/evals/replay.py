@@ -54,6 +54,8 @@ class _Tape:
 
 
 class Player(Transport):
+    has_cache = False
+
     def __init__(self, recording: Recording) -> None:
         self.difference: str | None = None  # The first.
         self._recording = recording
