@@ -153,6 +153,14 @@ def test_dotenv_gives_what_the_environment_lacks(goppi, saved):
     assert [request.headers["authorization"] for request in model.requests] == ["Bearer dummy", "Bearer from-file"]
 
 
+def test_a_line_of_dotenv_that_cannot_be_read_is_named_once_and_not_shown(goppi):
+    Path(".env").write_text("A=1\n\nANTHROPIC_API_KEY: secret\nGOPPI_STORE=shop.db\n", encoding="utf-8")
+    goppi.serve(["Hi"])
+    result = finished(goppi.start("run", "shop.py", "Hi"))
+    assert result.err.count("line") == result.err.count(".env, line 3:") == 1 and "secret" not in result.err
+    assert result.code == 0 and Path("shop.db").exists()
+
+
 def test_a_dotenv_that_is_not_utf8_is_refused(goppi):
     Path(".env").write_text("ANTHROPIC_API_KEY=secret\n", encoding="utf-16")
     assert_one_line(goppi("runs"), 2, ".env", "UTF-8")

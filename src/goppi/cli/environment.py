@@ -4,11 +4,13 @@ An agent file is code that the user has chosen to run, and gets all of it. Until
 taken: others, such as `LD_PRELOAD` or `SSL_CERT_FILE`, could run the folder's code or give away the user's key.
 """
 
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from goppi.cli.terminal import warn
 from goppi.core.errors import SetupError
 
 _FILE, _ENCODING = ".env", "utf-8-sig"
@@ -22,14 +24,19 @@ def load_settings() -> None:
     if not os.path.isfile(_FILE):
         return
     from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
     from dotenv.variables import parse_variables
 
-    with _explained():
-        values = dotenv_values(_FILE, encoding=_ENCODING)
+    logging.getLogger("dotenv.main").disabled = True  # It would name no file, and speak up at each reading.
+    with _explained(), open(_FILE, encoding=_ENCODING) as file:
         own = {name: os.environ[name] for name in ("HOME", "PWD") if name in os.environ}
-        for name, written in dotenv_values(_FILE, encoding=_ENCODING, interpolate=False).items():
-            own[name] = "".join(part.resolve(own) for part in parse_variables(written or ""))
-        for name, value in values.items():
+        for name, written, original, is_bad in parse_stream(file):
+            if is_bad:
+                blank_lines = original.string.removesuffix(original.string.lstrip()).count("\n")
+                warn(f"goppi: .env, line {original.line + blank_lines}: this is not NAME=value, and is left out.")
+            elif name:
+                own[name] = "".join(part.resolve(own) for part in parse_variables(written or ""))
+        for name, value in dotenv_values(_FILE, encoding=_ENCODING).items():
             if value is not None and _SETTINGS.fullmatch(name) and name not in os.environ:
                 if value != own[name]:  # As part of an address, it would be sent there.
                     raise SetupError(f".env builds {name} from a variable outside the file; set {name} in your shell.")
