@@ -80,13 +80,15 @@ def test_runs_that_wait_for_the_store_share_a_commit(scripted, monkeypatch):
 
 def test_many_runs_on_one_loop_share_commits_and_lose_nothing(scripted, monkeypatch, desk):
     store, batches = open_store("runs.db"), []
-    append_now, begun = store.append_now, []
+    append_now, begun, go = store.append_now, [], asyncio.Event()
 
     class Together:
         async def before_run(self, ctx, run):
             begun.append(run.id)
-            while len(begun) < 100 or (writer_for(store)._draining and max(batches) == 1):
-                await asyncio.sleep(0)
+            if len(begun) == 100:
+                await asyncio.to_thread(until, lambda: not writer_for(store)._draining)
+                go.set()
+            await go.wait()
 
     def script(request):
         return call("add_note", text=request.prompt) if request.turn == 1 else "Done"
