@@ -12,7 +12,22 @@ def _is_loopback(host):
         return False
 
 
+def _audit_look_ups(loop_type):
+    """uvloop looks names up in C, which raises no audit event."""
+    look_up = loop_type.getaddrinfo
+
+    async def audited(loop, host, *args, **options):
+        sys.audit("socket.getaddrinfo", host)
+        return await look_up(loop, host, *args, **options)
+
+    loop_type.getaddrinfo = audited
+
+
 def refuse_the_network(event, args):
+    if event == "socket.__new__":  # As when an event loop starts.
+        loop_type = getattr(sys.modules.get("uvloop"), "Loop", None)
+        if loop_type and "getaddrinfo" not in vars(loop_type):
+            _audit_look_ups(loop_type)
     if event in ("socket.connect", "socket.sendto"):
         host = args[1][0] if isinstance(args[1], tuple) else None
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
