@@ -100,6 +100,23 @@ def test_many_runs_on_one_loop_share_commits_and_lose_nothing(scripted, monkeypa
     assert [agent.get(run.id).turns for run in runs] == [run.turns for run in runs]
 
 
+def test_a_gathered_write_is_made_before_a_cancelled_run_lets_go(scripted, monkeypatch):
+    monkeypatch.setattr("goppi.runtime.writer._CROWD", 0)
+    monkeypatch.setattr("goppi.runtime.writer._GATHER_SECONDS", 3600)
+    store = open_store("runs.db")
+    agent, _ = scripted([], store="runs.db")
+
+    async def main():
+        task = asyncio.create_task(agent.arun("Hi", run_id="cut"))
+        while not task.done():
+            if writer_for(store)._gathered:
+                task.cancel()
+            await asyncio.sleep(0.001)
+
+    asyncio.run(main())
+    assert [type(entry).__name__ for entry in store.entries("cut")] == ["Started", "Ended"]
+
+
 def test_a_locked_store_delays_a_run_but_not_the_event_loop(scripted):
     store = open_store("runs.db")
     agent, model = scripted(["Hello"], store="runs.db")

@@ -14,6 +14,7 @@ from goppi.store.base import Append, Store
 
 WATCH_SECONDS = 0.1
 _CROWD = 16  # Runs in progress; with fewer, their writes rarely meet.
+_GATHER_SECONDS = 0.001  # Nothing beside a model's reply, and it halves the commits of a crowd.
 _Waiting = tuple[Append, asyncio.Future[bool | Exception]]
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
 _choosing = threading.Lock()
@@ -38,7 +39,7 @@ if hasattr(os, "register_at_fork"):
 class Writer:
     """A write that need not wait is made on the spot. The rest queue for a thread and share its commits.
 
-    Among many runs, the writes of one pass of an event loop share a commit too.
+    Among many runs, the writes that an event loop gathers in a moment share a commit too.
     A run waits for each of its writes, so the queue never holds more than the runs in progress do.
     """
 
@@ -58,7 +59,7 @@ class Writer:
         gathered = self._gathered.get(loop)
         if gathered is None and len(self._watched) >= _CROWD:
             gathered = self._gathered[loop] = []
-            loop.call_soon(self._flush, loop)
+            loop.call_later(_GATHER_SECONDS, self._flush, loop)
         if gathered is None and (results := self._write_now([append])):
             result = results[0]
         else:
@@ -67,7 +68,11 @@ class Writer:
                 self._enqueue([waiting])
             else:
                 gathered.append(waiting)
-            result = await waiting[1]
+            try:
+                result = await waiting[1]
+            except asyncio.CancelledError:
+                self._flush(loop)  # Before the run is let go, or its loop closes.
+                raise
         if isinstance(result, Exception):
             raise result
         return result
@@ -79,7 +84,8 @@ class Writer:
             return [error] * len(batch)
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        batch = self._gathered.pop(loop)
+        if not (batch := self._gathered.pop(loop, None)):
+            return
         if results := self._write_now([append for append, _ in batch]):
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():
