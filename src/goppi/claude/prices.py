@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
+from msgspec import Struct
+
 from goppi.claude.models import is_claude, plain_id
 from goppi.core.charges import DAY
 from goppi.core.entries import Split, Usage
@@ -124,8 +126,7 @@ def read_usage(usage: Json) -> Usage:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Bill:
+class Bill(Struct, frozen=True):
     usage: Usage
     cost: float
     estimated: bool

@@ -1,7 +1,8 @@
 """A request's bytes and its worst case. All that depends only on the setup is worked out once."""
 
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from goppi.claude.models import lookup
 from goppi.claude.prices import Pricer, geo_factor
@@ -20,8 +21,7 @@ _LEAST_BUDGET_LEFT = 1_000
 _LONG_CONTEXT = 200  # Tokens; a shorter `context` is not worth a cache marker.
 
 
-@dataclass(frozen=True, slots=True)
-class Quote:
+class Quote(Struct, frozen=True):
     """A request of up to `tokens` costs at most `fixed + per_token * max_tokens`, and needs `max_tokens >= least`."""
 
     fixed: float

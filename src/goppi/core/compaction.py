@@ -1,7 +1,8 @@
 """When the older part of a conversation is replaced by a summary, and where the cut falls."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from goppi.core.replies import SERVER_CALLS
 from goppi.core.state import State
@@ -11,8 +12,7 @@ _MOST_FAILURES = 3
 _MOST_HALVINGS = 6
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
+class Room(Struct, frozen=True):
     """The sizes, in tokens, within which a run's requests must stay."""
 
     max_tokens: int
@@ -22,8 +22,7 @@ class Room:
     triggers: tuple[int, ...]  # Prompt sizes at which to compact.
 
 
-@dataclass(frozen=True, slots=True)
-class Compact:
+class Compact(Struct, frozen=True):
     messages: int
     failures: int  # Requests for this summary that gave none.
 

@@ -1,6 +1,6 @@
 """Whether a call may run now: the rules for effects, approvals and repeats."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from goppi.core import notes
 from goppi.core.entries import Need, Outcome
@@ -11,13 +11,11 @@ from goppi.core.values import Content, Effect, Json, describe
 _QUOTED_RESULT = 2_000  # Characters; the whole result is in the history already.
 
 
-@dataclass(frozen=True, slots=True)
-class Execute:
+class Execute(Struct, frozen=True):
     idempotency_key: str | None = None  # Of the interrupted call that this one repeats.
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     outcome: Outcome
     content: Content
     seconds: float = 0
@@ -25,8 +23,7 @@ class Answer:
     whole: tuple[str, bytes] | None = None  # The digest and the text, where `content` is an excerpt already.
 
 
-@dataclass(frozen=True, slots=True)
-class Park:
+class Park(Struct, frozen=True):
     needs: Need
     repeat: bool = False
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from goppi.core import compaction, notes
 from goppi.core.compaction import Compact, Room
 from goppi.core.entries import Replied, Status
@@ -16,16 +18,14 @@ MAX_EMPTY = 2
 MAX_OFF_SCHEMA = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+class Ask(Struct, frozen=True):
     max_tokens: int
     note: str | None = None
     summary: bool = False
     redo: str | None = None  # Why consumers should drop the last turn, if they should.
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerCalls:
+class AnswerCalls(Struct, frozen=True):
     pass
 
 

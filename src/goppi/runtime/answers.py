@@ -1,8 +1,9 @@
 """Putting a call's answer into the journal, small enough for the conversation."""
 
 import time
-from dataclasses import replace
 from hashlib import blake2b
+
+from msgspec.structs import replace
 
 from goppi.core import events, notes, sizes
 from goppi.core.effects import Answer

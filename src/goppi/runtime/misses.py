@@ -8,6 +8,8 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from goppi.core import notes
 from goppi.core.entries import Asked, Missed, Setup, decode_setup
 from goppi.core.errors import NotFound
@@ -40,8 +42,7 @@ class _Seen:
 _seen: defaultdict[tuple[str, str], _Seen] = defaultdict(_Seen)
 
 
-@dataclass(frozen=True, slots=True)
-class Expectation:
+class Expectation(Struct, frozen=True):
     tokens: int
     used_at: float
     lifetime: int

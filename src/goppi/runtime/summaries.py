@@ -1,8 +1,9 @@
 """The request that compacts a conversation: the server's compaction where there is one, else a summary of our own."""
 
 import time
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from goppi.claude.stream import Reader
 from goppi.core import events, notes
