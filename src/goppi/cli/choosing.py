@@ -21,6 +21,7 @@ from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import well_formed
 from goppi.store.base import Store, Stored
+from goppi.store.trees import started_of
 
 if TYPE_CHECKING:
     from goppi.demo import Demo
@@ -99,4 +100,4 @@ def _check_earlier(store: Store, stored: Stored, location: str | None, *, resume
 
 def _is_a_subagents(store: Store, stored: Stored) -> bool:
     parent = stored.started.parent
-    return parent is not None and store.load(parent).started.kind == "agent"
+    return parent is not None and started_of(store, parent).kind == "agent"

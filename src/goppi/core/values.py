@@ -52,10 +52,10 @@ def describe(content: Content) -> str:
     return "\n".join(b["text"] if b["type"] == "text" else f"[{b['type']}]" for b in as_blocks(content))
 
 
+def unmarked(block: Json) -> Json:
+    return {key: value for key, value in block.items() if key != "cache_control"}
+
+
 def sendable(blocks: list[Json]) -> list[Json]:
     """Blocks from a user or a tool, without blank text (a 400) or cache markers (a request has only four)."""
-    return [
-        {key: value for key, value in block.items() if key != "cache_control"}
-        for block in well_formed(blocks)
-        if block["type"] != "text" or block["text"].strip()
-    ]
+    return [unmarked(block) for block in well_formed(blocks) if block["type"] != "text" or block["text"].strip()]

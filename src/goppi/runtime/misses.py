@@ -14,9 +14,10 @@ from goppi.core import notes
 from goppi.core.entries import Asked, Missed, Setup, decode_setup
 from goppi.core.errors import NotFound
 from goppi.core.state import State
-from goppi.core.values import Json, encode
+from goppi.core.values import Json, encode, unmarked
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
+from goppi.store.trees import started_of
 
 log = logging.getLogger("goppi")
 _AROUND = 40
@@ -123,7 +124,7 @@ def _previous_in_store(scope: Scope) -> tuple[Setup, float] | None:
             if run.id != started.run_id and run.turns and run.started_at <= started.at:
                 if started.at - run.updated_at > scope.state.cache.lifetime:
                     return None
-                return decode_setup(store.blob(store.load(run.id).started.setup)), run.updated_at
+                return decode_setup(store.blob(started_of(store, run.id).setup)), run.updated_at
     return None
 
 
@@ -147,11 +148,7 @@ def difference(old: Setup, new: Setup, *, only_numbers: bool) -> str | None:
 
 def _loaded_tools(setup: Setup) -> dict[str, str]:
     loaded = (tool for tool in setup.tools if not tool.get("defer_loading"))
-    return {str(tool.get("name")): encode(_unmarked(tool)).decode() for tool in loaded}
-
-
-def _unmarked(tool: Json) -> Json:
-    return {field: value for field, value in tool.items() if field != "cache_control"}
+    return {str(tool.get("name")): encode(unmarked(tool)).decode() for tool in loaded}
 
 
 def _system_text(setup: Setup) -> str:

@@ -19,6 +19,7 @@ from goppi.runtime.journal import open_journal
 from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import Node
 from goppi.runtime.writer import Writer
+from goppi.store.trees import started_of
 
 _UNFINISHED = Finish("stopped", "unfinished", "some of its work is left; run it again with the same id.")
 _MOST_REMEMBERED = 4
@@ -46,9 +47,8 @@ async def above(writer: Writer, started: Started, open_now: Node | None) -> Asyn
     held = {node.journal.run_id: node for node in open_now.lineage()} if open_now else {}
     chain, run_id = [], started.run_id
     while started.parent and started.parent not in held:
-        (first,) = await in_thread(writer.store.entries, started.parent, 0, 1)
-        assert isinstance(first, Started)
-        if (started := first).kind == "agent":
+        started = await in_thread(started_of, writer.store, started.parent)
+        if started.kind == "agent":
             raise SetupError(f"Run {run_id} is a subagent's; resume the run above it, {started.run_id}.")
         if is_eval(started.kind, started.agent):
             raise SetupError(f"Run {run_id} is a trial of an eval, whose effects were not real; run the eval again.")

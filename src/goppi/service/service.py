@@ -15,6 +15,7 @@ from goppi.service import served
 from goppi.service.following import Audience, Follower
 from goppi.service.runner import Runner
 from goppi.service.scheduling import Scheduler
+from goppi.store.trees import started_of
 
 MAX_QUEUE = 1000
 DRAIN_SECONDS = 20.0
@@ -98,8 +99,7 @@ class Service:
         return served.is_served(started.run_id) or (has_deps and started.source in (None, engine.source))
 
     async def top_of(self, run_id: str) -> Started:
-        (started,) = await self.read(self.store.entries, run_id, 0, 1)
-        assert isinstance(started, Started)
+        started = await self.read(started_of, self.store, run_id)
         return await self.top_of(started.parent) if started.parent else started
 
     async def wake(self, run_id: str) -> None:

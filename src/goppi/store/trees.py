@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from goppi.core.entries import Tallied
+from goppi.core.entries import Started, Tallied
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.run import Call, Run
 from goppi.core.state import State
@@ -26,6 +26,13 @@ def _parse_stored(parse: Callable[[str], Any], run_id: str, text: str) -> Any:
         return parse(text)
     except Exception as error:
         raise SetupError(f"Run {run_id} was answered for another output type; read its `text` instead.") from error
+
+
+def started_of(store: Store, run_id: str) -> Started:
+    """A run's first entry, without reading the rest of its journal."""
+    (started,) = store.entries(run_id, 0, 1)
+    assert isinstance(started, Started)
+    return started
 
 
 def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
