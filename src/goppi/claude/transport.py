@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
+from goppi.claude.platforms import CLAUDE, Platform
 from goppi.claude.stream import Reader
 from goppi.core.errors import SetupError
 
@@ -16,6 +17,7 @@ _SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
 
 class Transport(ABC):
     secrets: tuple[str, ...] = ()
+    platform: Platform = CLAUDE
     first_party = True  # The clouds lack some of the Claude API's features.
     has_cache = True  # A replay has none: its counts are those of the recorded run.
 
