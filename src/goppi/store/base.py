@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
 
@@ -104,6 +104,7 @@ class Stored:
         return self.fold([*self.entries, *self.inbox.values()])
 
 
+ProcessState = Literal["alive", "ended", "unreachable"]
 CANCEL = "cancel"  # How the inbox key of a cancel begins.
 # A scheduler's order of attempts. A token made under it takes a run from a live holder that has a lower one.
 fence: ContextVar[tuple[int, ...] | None] = ContextVar("fence", default=None)
@@ -121,6 +122,13 @@ class Store(Protocol):
         """A token is alive until it is dropped or its process ends. Other processes need not see a drop."""
 
     def drop_token(self, token: str) -> None: ...
+
+    def process_state(self, token: str) -> ProcessState:
+        """The state of the process that made the token, whether or not the token has been dropped.
+
+        "ended" is certain. PostgreSQL never says it, because a healthy process can lose its connections for a while.
+        A process shows itself to others through its store object, so it must keep that object while it has work.
+        """
 
     def claim(self, run_id: str, token: str) -> None:
         """Raises `Conflict` if a live token without a lower fence holds the run, or if `token` has been dropped."""

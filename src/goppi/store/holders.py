@@ -4,10 +4,14 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 
-from goppi.store.base import fence
+from goppi.store.base import ProcessState, fence
+
+_own_names: set[str] = set()  # A process takes a new name each time that it opens a store afresh.
 
 
 class Holders(ABC):
+    _when_absent: ProcessState = "unreachable"  # What is known of a process that is not present.
+
     def __init__(self) -> None:
         self._name = ""
         self._tokens: set[str] = set()
@@ -42,6 +46,12 @@ class Holders(ABC):
             seen[name] = self._is_present(name)
         return seen[name]
 
+    def process_state(self, token: str) -> ProcessState:
+        name = token.partition("/")[0]
+        # A forked child inherits the set, so the process id is compared too.
+        is_own = name in _own_names and process_of(token) == str(os.getpid())
+        return "alive" if is_own or self._is_present(name) else self._when_absent
+
     def disown(self) -> None:
         """In a forked child, which would otherwise pass for its parent."""
         self._name = ""
@@ -49,7 +59,9 @@ class Holders(ABC):
 
 
 def new_name() -> str:
-    return f"{os.getpid()}-{os.urandom(6).hex()}"
+    name = f"{os.getpid()}-{os.urandom(6).hex()}"
+    _own_names.add(name)
+    return name
 
 
 def process_of(token: str) -> str:

@@ -21,6 +21,7 @@ class Presence(Holders):
     def __init__(self, folder: Path | None) -> None:
         super().__init__()
         self._folder = folder
+        self._when_absent = "ended" if folder else "unreachable"
         self._db: sqlite3.Connection | None = None
 
     def disown(self) -> None:

@@ -13,7 +13,7 @@ from goppi.core.errors import Conflict, NotFound, StoreError
 from goppi.core.terms import required_terms
 from goppi.core.values import encode, well_formed
 from goppi.store import pruning, spending
-from goppi.store.base import Append, Spend, Stored, Summary
+from goppi.store.base import Append, ProcessState, Spend, Stored, Summary
 from goppi.store.holders import Holders, outranks, process_of
 from goppi.store.inheritance import Inheritance
 from goppi.store.listing import Filter, Listing
@@ -71,6 +71,9 @@ class SqlStore(ABC):
 
     def drop_token(self, token: str) -> None:
         self._holders.drop_token(token)
+
+    def process_state(self, token: str) -> ProcessState:
+        return self._holders.process_state(token)
 
     def claim(self, run_id: str, token: str) -> None:
         while self._holders.is_alive(token):
