@@ -1,31 +1,49 @@
 """Why a request gave no reply, and whether and when to send it again."""
 
+import json
 import math
 import random
 import re
 import string
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
+from goppi.claude.headers import WORKSPACE
 from goppi.claude.models import DEFAULT_MODEL, is_retired
 from goppi.core.errors import SetupError
-from goppi.core.values import Json
+from goppi.core.values import Json, well_formed
 
-_PERMANENT_TYPES = {
-    *("invalid_request_error", "authentication_error", "billing_error", "permission_error"),
-    *("not_found_error", "request_too_large", "validationException", "accessDeniedException"),
-}
-_TYPES_BY_STATUS = {  # For the clouds and gateways, whose errors name none.
+_TYPES_BY_STATUS = {
     400: "invalid_request_error",
     401: "authentication_error",
+    402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_TOO_LONG = re.compile("(prompt|input) is too long", re.IGNORECASE)
+_PERMANENT_TYPES = set(_TYPES_BY_STATUS.values()) - {"rate_limit_error"}
+# An error inside a stream has no HTTP status of its own. These are the statuses that Bedrock's names stand for.
+_BEDROCK_STATUSES = {"validationException": 400, "accessDeniedException": 403, "throttlingException": 429}
+_BEDROCK_PREFIX = "The model returned the following errors: "
+# Where a gateway quotes the JSON of the server behind it: as the whole message, or after LiteLLM's prefix.
+_QUOTED_JSON = re.compile(r"(litellm\.[^{\[]{0,200})?(?=[{\[])")
+_DEEPEST_WRAPPING = 8
+_TOO_LONG_CODES = {"request_too_large", "context_length_exceeded", "exceed_context_size_error"}
+_TOO_LONG_WORDS = (
+    r"(prompt|input) (is )?too long",  # The Claude API, Bedrock and Ollama.
+    r"maximum (context|prompt|model) length",  # OpenRouter and vLLM.
+    r"context.?(window|length).?exceeded",  # LiteLLM.
+    r"(exceeds?|longer than|greater than) (the |this )?(model's |available )?context (window|length|size|limit)",
+    r"input token count .{0,20}exceeds the maximum",  # Google.
+    r"request payload size exceeds the limit",  # Vertex.
+    r"too many total text bytes",  # Bedrock.
+)
+_TOO_LONG = re.compile("|".join(_TOO_LONG_WORDS), re.IGNORECASE)
+_ABOUT_ONE_PART = re.compile(r"(messages|tools|system)[.\[]\d")
 _IN_CREDENTIALS = string.ascii_letters + string.digits + "-_.~+/="
 _LONGEST_DELAY = 15
 _LONGEST_RETRY_AFTER = 600  # Past this a run fails, and can be resumed, rather than seem to hang.
@@ -34,14 +52,18 @@ _FEWEST_ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class Retries:
-    """Retry for `seconds` after a turn's first failure (0: never), and take `stall` seconds of silence for one."""
+    """Retry for `seconds` after a turn's first failure (0: never).
+
+    A response counts as a failure after `stall` seconds of silence, or after `longest` seconds in all.
+    """
 
     seconds: float = 120
     first_delay: float = 0.5
     stall: float = 300
+    longest: float = 7200  # Twice the hour after which the API itself ends a reply.
 
     def __post_init__(self) -> None:
-        if not (self.seconds >= 0 and self.first_delay > 0 and self.stall > 0):
+        if not (self.seconds >= 0 and self.first_delay > 0 and self.stall > 0 and self.longest > 0):
             raise SetupError(f"{self}: seconds may not be negative, and the others must be above zero")
 
     def delay(self, failure: "Failure", attempts: int, elapsed: float) -> float | None:
@@ -63,7 +85,10 @@ class Retries:
 
 
 class Failure(Exception):
-    """`kind` is the API's error type, or `connection`, `stall` or `broken_stream`."""
+    """`kind` is the API's error type, or `connection`, `stall` or `broken_stream`.
+
+    `codes` are the other names that the server, or a gateway on the way, gave to the error.
+    """
 
     def __init__(
         self,
@@ -74,21 +99,31 @@ class Failure(Exception):
         status: int | None = None,
         retry_after: float = 0,
         sent: bool = True,
+        codes: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(message)
         self.kind, self.message, self.status = kind, message, status
         self.retryable, self.retry_after = retryable, retry_after
+        self.codes = codes
         self.billable = sent and status in (None, 200)
 
     @property
     def is_too_long(self) -> bool:
-        return self.kind in ("request_too_large", "exceed_context_size_error") or bool(_TOO_LONG.search(self.message))
+        """Whether the request as a whole is too large, so that a shorter conversation would be accepted."""
+        if self.kind == "rate_limit_error" or _ABOUT_ONE_PART.match(self.message):
+            return False
+        return bool(_TOO_LONG_CODES & {self.kind, *self.codes} or _TOO_LONG.search(self.message))
 
     def explain(self, model: str) -> str:
         """One line, with what to do where that is known."""
         advice = ""
         if self.status == 404 and is_retired(model):
             advice = f"{model} is retired; use a current model such as {DEFAULT_MODEL}"
+        elif WORKSPACE in self.message:
+            advice = (
+                f'give the id of your workspace with Agent(headers={{"{WORKSPACE}": "wrkspc_..."}}), '
+                f'or set ANTHROPIC_CUSTOM_HEADERS="{WORKSPACE}: wrkspc_..."'
+            )
         elif self.status == 404:
             advice = f"check the model id ({model}) and the base URL"
         elif self.status == 401:
@@ -109,22 +144,66 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[:length].rstrip(_IN_CREDENTIALS) + "…"
 
 
-def api_failure(status: int, headers: Mapping[str, str], body: Json) -> Failure:
-    """From an error response, or from an error event under status 200."""
-    error = body["error"] if isinstance(body.get("error"), dict) else body
-    kind, message = error.get("type"), str(error.get("message") or body)
-    if not (isinstance(kind, str) and re.fullmatch(r"[A-Za-z_]{1,60}", kind)):  # It becomes a run's `reason`.
-        kind = _TYPES_BY_STATUS.get(status, "api_error")
-    details = error.get("details")
-    code = str(details.get("error_code")) if isinstance(details, dict) else ""
-    if code.endswith("spend_limit_reached") or "API usage limits" in message or "credit balance is too low" in message:
+def api_failure(status: int, headers: Mapping[str, str], body: object) -> Failure:
+    """From the JSON of an error response, or of an error event under status 200."""
+    layers = _layers(body)
+    message = next(filter(None, map(_message, reversed(layers))), None) or str(body)
+    message = message.removeprefix(_BEDROCK_PREFIX)
+    kind = _kind(status, layers)
+    codes = frozenset(str(layer.get(name)) for layer in layers for name in ("type", "code", "error_code"))
+    if any("ContextWindowExceededError" in _message(layer) for layer in layers):  # LiteLLM names it in its prefix.
+        codes |= {"context_length_exceeded"}
+    spent = any(code.endswith("spend_limit_reached") for code in codes)
+    if spent or "API usage limits" in message or "credit balance is too low" in message:
         return Failure("spend_limit", message, retryable=False, status=status)
     if status == 200:
-        return Failure(kind, message, retryable=kind not in _PERMANENT_TYPES, status=status)
+        return Failure(kind, message, retryable=kind not in _PERMANENT_TYPES, status=status, codes=codes)
     retryable = status in (408, 409, 429) or status >= 500
     if status not in (400, 401):
         retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
-    return Failure(kind, message, retryable=retryable, status=status, retry_after=_retry_after(headers))
+    return Failure(kind, message, retryable=retryable, status=status, retry_after=_retry_after(headers), codes=codes)
+
+
+def _layers(body: object) -> list[Json]:
+    """The objects that make up an error, from the outermost inward. Each cloud and gateway wraps it in its own way."""
+    layers: list[Json] = []
+    for _ in range(_DEEPEST_WRAPPING):
+        if isinstance(body, dict):
+            layers.append(body)
+        match body:
+            case [inner, *_] | {"error": dict() as inner} | {"detail": dict() as inner}:
+                body = inner
+            case {"metadata": {"raw": str(quoted)}}:  # OpenRouter.
+                body = {"message": quoted}
+            case {"details": {"error_code": code}}:
+                body = {"error_code": code}
+            case dict():
+                body = _quoted_json(_message(body))
+            case _:
+                break
+    return layers
+
+
+def _message(layer: Json) -> str:
+    values = (layer.get(name) for name in ("message", "Message", "detail", "error"))
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def _quoted_json(message: str) -> object:
+    with suppress(ValueError, RecursionError):
+        if start := _QUOTED_JSON.match(message):
+            return well_formed(json.JSONDecoder().raw_decode(message, start.end())[0])
+    return None
+
+
+def _kind(status: int, layers: list[Json]) -> str:
+    """The API's own name for the error, whatever a cloud or a gateway calls it. It becomes a run's `reason`."""
+    names = [str(layer["type"]) for layer in layers if layer.get("type") not in (None, "error", "None")]
+    name = names[-1] if names and re.fullmatch(r"[A-Za-z_]{1,60}", names[-1]) else "api_error"
+    if status == 200:
+        numbers = (layer["code"] for layer in layers if isinstance(layer.get("code"), int))
+        status = _BEDROCK_STATUSES.get(name) or next(numbers, status)
+    return _TYPES_BY_STATUS.get(status, name)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -13,6 +13,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from goppi.claude.failures import Failure
+from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
 from goppi.claude.stream import Reader
 from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport
 from goppi.core.errors import SetupError
@@ -84,18 +85,20 @@ class _Segments(aiohttp.Payload):
 
 
 class HttpTransport(Transport):
-    def __init__(self, base_url: str, api_key: str) -> None:
+    def __init__(self, base_url: str, api_key: str, headers: dict[str, str]) -> None:
         base = web_address(str(base_url))
         if not base or base.user or base.password is not None:
             raise SetupError("The base URL must look like https://host[:port][/path], with no user name in it.")
         self._url = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/v1/messages", keep_query=True)
         self._proxy = proxy_for(self._url)
-        self.secrets, self.account = (api_key,), (self._url, hash(api_key))
+        self.secrets = (api_key, *secrets_in(headers))
+        self.account = (self._url, hash(self.secrets), headers.get(WORKSPACE))
         self._headers = {
-            "authorization": f"Bearer {api_key}",
+            **({"authorization": f"Bearer {api_key}"} if api_key else {}),
             "anthropic-version": API_VERSION,
             "content-type": "application/json",
             "user-agent": "goppi",
+            **headers,
         }
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
@@ -104,7 +107,7 @@ class HttpTransport(Transport):
             async with session.post(
                 self._url,
                 data=b"".join(body) if sum(map(len, body)) < _SMALL_BODY else _Segments(body),
-                headers=self._headers | {"anthropic-beta": betas} if betas else self._headers,
+                headers=merged(self._headers, {BETA: betas}) if betas else self._headers,
                 proxy=self._proxy,
                 timeout=_TIMEOUT,
                 allow_redirects=False,  # The key goes to the base URL and nowhere else.

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from goppi.claude.models import is_claude, plain_id
 from goppi.core.charges import DAY
@@ -15,6 +15,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Json
 
 _US_ONLY = 1.1
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # Others are free until there is output.
 _PRICE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 
 
@@ -132,6 +133,7 @@ class Bill(Struct, frozen=True):
     estimated: bool
     context_tokens: int
     split: Split
+    unbilled: bool = False  # The API charges nothing for this reply, whatever its usage says.
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,13 @@ class Pricer:
             return tariff(model, fast=fast)
         return Tariff(((-1, self.own),)) if self.own else tariff(self.model, fast=fast)
 
+    def bill_reply(self, message: Json) -> Bill:
+        """The bill for a whole reply, which depends on the model that gave it and on how it ended."""
+        bill = self.bill(message.get("usage") or {}, message.get("model"))
+        if _is_free_refusal(message):
+            return structs.replace(bill, cost=0.0, estimated=False, split=Split(), unbilled=True)
+        return bill
+
     def bill(self, reported: Json, answered_by: str | None = None) -> Bill:
         """From a reply's `usage` and `model`. Totals leave out compaction and other models: iterations come first."""
         fast, geo = reported.get("speed") == "fast", geo_factor(reported)
@@ -154,8 +163,11 @@ class Pricer:
         cost = read = output = searching = uncached = 0.0
         # Another maker's model behind a compatible server is priced as the Claude that was asked for.
         estimated = bool(answered_by and not self.own and not is_claude(answered_by))
+        # The user's own rates are for whichever model an alias or a deployment's name stands for.
+        is_alias = self.own and not is_claude(self.model)
+        replier = answered_by if answered_by and is_claude(answered_by) and not is_alias else None
         for part in parts:
-            usage, prices = read_usage(part), self.tariff(part.get("model"), fast=fast)
+            usage, prices = read_usage(part), self.tariff(part.get("model") or replier, fast=fast)
             rates = prices.rates(prompt := usage.prompt)
             total += usage
             cost += rates.cost(usage, geo)
@@ -172,6 +184,12 @@ class Pricer:
             fee = searches * self.tariff().rates(0).web_search
             cost, searching = cost + fee, searching + fee
         return Bill(total, cost, estimated, context, Split(read * geo / 1e6, output * geo / 1e6, searching, saved))
+
+
+def _is_free_refusal(message: Json) -> bool:
+    if message.get("stop_reason") != "refusal" or message.get("content"):
+        return False
+    return (message.get("stop_details") or {}).get("category") not in _BILLED_REFUSALS
 
 
 def geo_factor(request_or_usage: Json) -> float:

@@ -5,8 +5,9 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from goppi.claude.failures import Failure
+from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
 from goppi.claude.stream import Reader
-from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud
+from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud, platform_of
 from goppi.core.errors import SetupError, needs_extra
 from goppi.core.values import decode, encode
 
@@ -16,26 +17,26 @@ with needs_extra("sdk", "client="):
     from anthropic._base_client import AsyncAPIClient
 
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
-_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-amz-security-token")
 
 
 class SdkTransport(Transport):
-    def __init__(self, client: object) -> None:
+    def __init__(self, client: object, headers: dict[str, str]) -> None:
         if not isinstance(client, AsyncAPIClient):
             raise SetupError(f"client= takes an async client such as AsyncAnthropic(), not {type(client).__name__}")
         self._client: Any = client
+        self.platform = platform_of(client)
         self.first_party = not is_cloud(client)
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
-        self._given = tuple(value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
-        self.secrets, self.account = self._given, (str(client.base_url), hash(self._given))
-        headers = {name.lower(): value for name, value in client.default_headers.items()}
-        self._betas = headers.get("anthropic-beta")
+        own = {name.lower(): value for name, value in client.default_headers.items() if isinstance(value, str)}
+        # A request's headers replace the client's, so the client's betas have to be repeated.
+        self._headers = merged({BETA: own[BETA]} if BETA in own else {}, headers)
+        credentials = (value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
+        self.secrets = self._given = (*credentials, *secrets_in(own), *secrets_in(headers))
+        self.account = (str(client.base_url), hash(self._given), (own | headers).get(WORKSPACE))
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
         data = b"".join(body)
-        if betas and self._betas:  # Ours would replace the client's.
-            betas = f"{self._betas},{betas}"
         try:
             stream = await self._client.post(
                 "/v1/messages",
@@ -45,7 +46,7 @@ class SdkTransport(Transport):
                 options={
                     "max_retries": 0,
                     "follow_redirects": False,
-                    "headers": {"anthropic-beta": betas} if betas else {},
+                    "headers": merged(self._headers, {BETA: betas}) if betas else self._headers,
                 },
                 **({"content": data} if self._takes_bytes else {"body": decode(data)}),
             )
@@ -82,8 +83,7 @@ class SdkTransport(Transport):
 
     def _begin(self, response: httpx2.Response, reader: Reader) -> None:
         # A token that the client fetches for itself shows only on the request.
-        sent = (response.request.headers.get(name) for name in _CREDENTIAL_HEADERS)
-        self.secrets = (*self._given, *(value.removeprefix("Bearer ") for value in sent if value))
+        self.secrets = (*self._given, *secrets_in(response.request.headers))
         headers = dict(response.headers)
         if request_id := headers.get("x-amzn-requestid"):
             headers.setdefault("request-id", request_id)

@@ -91,10 +91,10 @@ class Reader:
 
     def _read_whole(self, body: bytes) -> None:
         try:
-            value = msgspec.json.decode(body, type=dict[str, Any])
-        except (msgspec.DecodeError, UnicodeDecodeError):
+            value = msgspec.json.decode(body, type=dict[str, Any] | list[Any])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             value = {"message": shorten(body[:10_000].decode(errors="replace").strip(), 300) or "no details"}
-        if self.status != 200 or value.get("type") == "error":
+        if self.status != 200 or isinstance(value, list) or value.get("type") == "error" or value.get("error"):
             raise api_failure(self.status, self.headers, value)
         if value.get("type") != "message":
             raise Failure("api_error", "the server's answer is not a message; check the base URL", retryable=False)
