@@ -1,38 +1,17 @@
 """The stand-in's own rules, on raw requests: a test that passes against it proves only as much as these do."""
 
 import asyncio
-import json
 import time
 
 import pytest
-from long_runs import OLD_HAIKU, SONNET, filler
+from long_runs import OLD_HAIKU, filler
+from raw_requests import FORMAT, MARK, TOOL, ask, assistant, user
 
 from goppi import Agent
 from goppi.testing import Clock, Fault, ScriptedModel, call
-from goppi.testing.rules import Refused
+from goppi.testing.refusals import Refused
 
-BETA = "compact-2026-09-04,task-budgets-2026-03-13"
-MARK = {"cache_control": {"type": "ephemeral"}}
 SUMMARISE = {"compaction": {"type": "summarize"}}
-FORMAT = {"output_config": {"format": {"schema": {"type": "object", "additionalProperties": False}}}}
-TOOL = {"name": "look", "input_schema": {"type": "object"}}
-
-
-def user(text, **more):
-    return {"role": "user", "content": [{"type": "text", "text": text, **more}]}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
-
-
-def ask(stand_in, *messages, betas=BETA, **fields):
-    async def exchange():
-        body = {"model": SONNET, "max_tokens": 100, "messages": messages or [user("Hi")], **fields}
-        return [part async for part in stand_in.respond(json.dumps(body).encode(), {"anthropic-beta": betas})]
-
-    head, data = asyncio.run(exchange())
-    return json.loads(data) | {"status": head.status, "headers": head.headers}
 
 
 @pytest.fixture
@@ -53,8 +32,8 @@ def model():
         (SUMMARISE | FORMAT, "output format"),
         (SUMMARISE | {"output_config": {"task_budget": {"total": 30_000, "remaining": 1}}}, "remaining"),
         ({"compaction": {"type": "summarize", "instructions": "x" * 16_385}}, "instructions"),
-        (SUMMARISE | {"messages": [user("Hi"), assistant([call("look") | {"id": "a"}])]}, "no `tool_result`"),
-        ({"tools": [TOOL | {"defer_loading": True}]}, "at least one must be loaded"),
+        (SUMMARISE | {"messages": [user("Hi"), assistant([call("look") | {"id": "a"}])]}, "without `tool_result`"),
+        ({"tools": [TOOL | {"defer_loading": True}]}, "All tools cannot be deferred"),
     ],
 )
 def test_it_refuses_what_the_api_does(model, fields, said):

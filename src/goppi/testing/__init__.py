@@ -3,6 +3,6 @@
 from goppi.testing.clock import Clock
 from goppi.testing.limits import RateLimits
 from goppi.testing.model import ScriptedModel
-from goppi.testing.script import Fault, Reply, Request, call, thinking
+from goppi.testing.script import Fault, Reply, Request, call, fallback, thinking
 
-__all__ = ["Clock", "Fault", "RateLimits", "Reply", "Request", "ScriptedModel", "call", "thinking"]
+__all__ = ["Clock", "Fault", "RateLimits", "Reply", "Request", "ScriptedModel", "call", "fallback", "thinking"]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from goppi.core.values import Json, encode
-from goppi.testing.rules import require
+from goppi.testing.history import THINKING, path_of
+from goppi.testing.refusals import Refused, require
 from goppi.testing.tokens import Position, chain
 
 _LOOK_BACK = 20
 _LIFETIMES = {"5m": 300, "1h": 3600}
-_UNMARKABLE = ("thinking", "redacted_thinking")
 
 
 @dataclass
@@ -35,9 +35,10 @@ class PromptCache:
         self._entries: dict[bytes, tuple[float, int]] = {}  # When each expires, and its lifetime.
         self._outlines: dict[str, _Outline] = {}  # By message id.
 
-    def look_up(self, body: Json, positions: list[Position], minimum: int, now: float) -> Lookup:
+    def look_up(self, body: Json, positions: list[Position], minimum: int, now: float, *, cites: bool) -> Lookup:
+        """`cites` says that citations are enabled, which changes the system prompt that the model sees."""
         markers = _markers(body, positions)
-        prefixes, totals, steps = self._prefixes(body, positions)
+        prefixes, totals, steps = self._prefixes(body, positions, cites)
         hit = -1
         for marker in markers:
             for index in range(marker, hit, -1):
@@ -91,11 +92,11 @@ class PromptCache:
         """Entries can be read once the response begins, but age from when the request did."""
         self._entries |= {prefix: (asked_at + lifetime, lifetime) for prefix, lifetime in lookup.writes.items()}
 
-    def _prefixes(self, body: Json, positions: list[Position]) -> tuple[list[bytes], list[int], list[int]]:
+    def _prefixes(self, body: Json, positions: list[Position], cites: bool) -> tuple[list[bytes], list[int], list[int]]:
         salts = {
             "tools": [body["model"]],
-            "system": [body["model"], body.get("speed")],
-            "messages": [body["model"], *map(body.get, ("speed", "tool_choice", "thinking", "output_config"))],
+            "system": [body["model"], cites, body.get("speed")],
+            "messages": [body["model"], cites, *map(body.get, ("speed", "tool_choice", "thinking", "output_config"))],
         }
         encoded = {section: encode(salt) for section, salt in salts.items()}
         defers = any(tool.get("defer_loading") for tool in body.get("tools", ()))  # The first shifts the prefix.
@@ -115,12 +116,18 @@ def _markers(body: Json, positions: list[Position]) -> dict[int, str]:
     markers = {
         i: p.block["cache_control"].get("ttl", "5m") for i, p in enumerate(positions) if p.block.get("cache_control")
     }
-    require(all(positions[i].block.get("type") not in _UNMARKABLE for i in markers), "thinking cannot be a breakpoint")
+    for block in (positions[i].block for i in markers):
+        if block.get("type") in THINKING:
+            raise Refused(f"{path_of(body, block)}.{block['type']}.cache_control: Extra inputs are not permitted")
     automatic = body.get("cache_control")
-    require(len(markers) + bool(automatic) <= 4, "A maximum of 4 blocks with cache_control may be provided")
+    results = (p.block.get("content") for p in positions if p.section == "user")
+    nested = sum("cache_control" in part for parts in results if isinstance(parts, list) for part in parts)
+    found = len(markers) + nested + bool(automatic)
+    require(found <= 4, f"A maximum of 4 blocks with cache_control may be provided. Found {found}.")
     if automatic:
-        last = max(i for i, p in enumerate(positions) if p.block.get("type") not in _UNMARKABLE)
+        last = max(i for i, p in enumerate(positions) if p.block.get("type") not in THINKING)
         ttl = automatic.get("ttl", "5m")
         require(markers.setdefault(last, ttl) == ttl, "cache_control: the last block has another ttl")
-    require(list(markers.values()) == sorted(markers.values()), "a ttl='1h' block must not come after a ttl='5m' one")
+    in_order = list(markers.values()) == sorted(markers.values())
+    require(in_order, "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block")
     return markers

@@ -4,7 +4,7 @@ import math
 from datetime import UTC, datetime
 
 from goppi.core.values import Json
-from goppi.testing.rules import Refused
+from goppi.testing.refusals import Refused
 
 _TOKENS_ROUNDED_TO = 1_000
 

@@ -13,21 +13,27 @@ from typing import Protocol, Self
 import msgspec
 
 from goppi.claude.failures import Failure
-from goppi.claude.models import is_retired, lookup
+from goppi.claude.headers import WORKSPACE
+from goppi.claude.platforms import BEDROCK, CLAUDE, PLATFORMS, PlatformName
 from goppi.claude.prices import Pricer
 from goppi.claude.stream import Reader
 from goppi.claude.transport import Transport
 from goppi.core.entries import Usage
 from goppi.core.values import Json, decode, encode
-from goppi.testing import rules, tokens
+from goppi.testing import clouds, rules, tokens
 from goppi.testing.cache import PromptCache
+from goppi.testing.containers import Containers
 from goppi.testing.generation import Accepted, generate
-from goppi.testing.rules import Refused, TooLong
+from goppi.testing.history import check_history
+from goppi.testing.media import MediaRules
+from goppi.testing.refusals import Refused, TooLong, Unforeseen
 from goppi.testing.script import Content, Disconnect, Fault, Head, Reply, Request, Step, as_reply
 from goppi.testing.signatures import Signer
 from goppi.testing.sse import frame, stream_events
 
 SUMMARY = "The work so far went well, and the task is not finished yet."
+_PING = frame({"type": "ping"})
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # Others are free until there is output.
 
 
 class Gatekeeper(Protocol):
@@ -41,9 +47,16 @@ class ScriptedModel(Transport):
     """Give it to an agent as `client=`, or `serve()` it and give its URL as `base_url=`.
 
     `script` is a list with one step for each request, or a function of the `Request`. Leaving
-    `with ScriptedModel(...)` fails if a request was refused or a step was left over.
+    `with ScriptedModel(...)` fails if a step was left over, or if `refusals` has a request that the
+    client should not have sent. Refusals that no client could foresee go in `unforeseen`, and fail no test.
 
     Args:
+        platform: Whose limits, policies and error bodies apply.
+        account: Thinking that was signed under another account is refused.
+        needs_workspace: The key is not scoped to a workspace, so each request must name one in a header.
+        structured_outputs: Whether `strict` and an output format are allowed; by default, as on the platform.
+        largest_grammar: Strict schemas with more parts than this, all together, cannot be compiled.
+        refuses: Gives a `Fault` for each further request that is to be refused. Such a request takes no step.
         latency: Seconds before a response begins.
         pace: Seconds between the events of a stream.
         thinks: Begin each reply with signed thinking, on the models that bind it.
@@ -57,6 +70,12 @@ class ScriptedModel(Transport):
         self,
         script: Iterable[Step] | Callable[[Request], Content | Fault],
         *,
+        platform: PlatformName = "claude",
+        account: str | None = None,
+        needs_workspace: bool = False,
+        structured_outputs: bool | None = None,
+        largest_grammar: int | None = None,
+        refuses: Callable[[Request], Fault | None] | None = None,
         latency: float = 0,
         pace: float = 0,
         thinks: bool = True,
@@ -67,6 +86,17 @@ class ScriptedModel(Transport):
     ) -> None:
         if isinstance(script, str | dict):
             raise TypeError("A script is a list of steps, or a function of the request")
+        if platform not in PLATFORMS:
+            raise ValueError(f"platform={platform!r}: choose one of {', '.join(PLATFORMS)}")
+        self.platform = PLATFORMS[platform]
+        self.first_party = self.platform is CLAUDE
+        self.needs_workspace = needs_workspace
+        self.structured_outputs = structured_outputs
+        self.largest_grammar = largest_grammar
+        self.refuses = refuses
+        self._account_name = account
+        self._media = MediaRules(self.platform)
+        self._containers = Containers()
         self._function = script if callable(script) else None
         self._steps: deque[Step] = deque(() if callable(script) else script)
         self.latency, self.pace, self.thinks = latency, pace, thinks
@@ -74,18 +104,24 @@ class ScriptedModel(Transport):
         self.requests: list[Request] = []
         self.request_count = self.overflows = self.rate_limited = 0
         self.refusals: list[str] = []
+        self.unforeseen: list[str] = []
         self.usage = Usage()
         self.bill = 0.0  # US dollars, simulated.
-        self.cache = PromptCache()
+        self.cache = PromptCache(collapses_runs=self.platform is not BEDROCK)
         self._keeps_requests = keeps_requests
         self._ids = (f"{tag}{number:06}" for tag in [os.urandom(3).hex()] for number in itertools.count(1))
         self._lock = threading.Lock()
 
     def serve(self) -> AbstractContextManager[str]:
-        """Listen on a loopback port, and give the base URL."""
-        from goppi.testing.server import messages_handler, serve_handler
+        """Listen on a loopback port, and give the base URL. The platform's own client of the SDK can use it too."""
+        from goppi.testing.server import serve_platform
 
-        return serve_handler(messages_handler(self.respond))
+        return serve_platform(self.respond, self.platform)
+
+    def expire_containers(self) -> None:
+        """From now on, the id of each container so far gets a 404."""
+        with self._lock:
+            self._containers.expire()
 
     def verify(self) -> None:
         if self.refusals:
@@ -106,7 +142,7 @@ class ScriptedModel(Transport):
                 async for part in response:
                     if isinstance(part, Head):
                         reader.begin(part.status, part.headers)
-                    else:
+                    elif not (part is _PING and self.platform is BEDROCK):  # The SDK drops Bedrock's pings.
                         reader.feed(part)
         except Disconnect:
             raise Failure("connection", "the stand-in dropped the connection") from None
@@ -119,7 +155,8 @@ class ScriptedModel(Transport):
             self.request_count += 1
             try:
                 valid = self._accept(data, headers)
-                if self.rate_limits:
+                step: Content | Fault | None = self._own_refusal(valid.request)
+                if self.rate_limits and step is None:
                     head |= self.rate_limits.admit(valid.request.body, valid.cache.usage, valid.at)
                 accepted = valid
             except Refused as refusal:
@@ -128,10 +165,13 @@ class ScriptedModel(Transport):
                     self.rate_limited += 1
                 elif self.window and isinstance(refusal, TooLong):
                     self.overflows += 1
+                elif isinstance(refusal, Unforeseen):
+                    self.unforeseen.append(str(refusal))
                 else:
                     self.refusals.append(str(refusal))
-                step: Content | Fault = Fault.status(refusal.status, str(refusal))
-        if accepted:
+                step = Fault.status(refusal.status, str(refusal))
+        if step is None:
+            assert accepted
             step = self._next_step(accepted.request)
         fault = step if isinstance(step, Fault) else None
         reply = as_reply((step.after or Reply()) if isinstance(step, Fault) else step)
@@ -139,7 +179,7 @@ class ScriptedModel(Transport):
 
         if fault and fault.kind == "status":
             yield Head(fault.code, head | dict(fault.headers))
-            yield encode({"type": "error", "error": fault.error, "request_id": request_id})
+            yield encode(clouds.error_body(self.platform, fault.code, fault.error, request_id))
             return
         assert accepted
         if not fault or fault.after is not None:
@@ -148,6 +188,8 @@ class ScriptedModel(Transport):
                 self.cache.store(accepted.cache, accepted.at)
                 message = generate(accepted, reply, self._ids, thinks=self.thinks)
                 message |= self.cache.diagnose(accepted.request.body, accepted.cache, message["id"])
+                if reply.container:
+                    message["container"] = self._containers.give(reply.container, accepted.request.body, accepted.at)
             yield Head(200, head | ({"content-type": "text/event-stream"} if streams else {}))
             first_pass = None if "compaction" in accepted.request.body else accepted.cache.usage | reply.usage
             events = stream_events(message, first_pass)[: -2 if fault else None]
@@ -168,6 +210,12 @@ class ScriptedModel(Transport):
             raise Disconnect
         elif fault and fault.kind == "stall":
             await asyncio.Event().wait()
+        elif fault and fault.kind == "pings":
+            if fault.after is None:
+                yield Head(200, head | {"content-type": "text/event-stream"})
+            while True:
+                yield _PING
+                await asyncio.sleep(fault.every)
 
     def _accept(self, data: bytes, headers: Mapping[str, str]) -> Accepted:
         try:
@@ -175,22 +223,51 @@ class ScriptedModel(Transport):
             if self._keeps_requests:
                 self.requests.append(request)
             body, now = request.body, time.time()
-            if is_retired(body["model"]):
-                raise Refused(f"model: {body['model']}", 404)
-            model = lookup(body["model"])
+            if len(data) > self.platform.request_bytes:
+                raise Refused("Request exceeds the maximum size", 413)
+            model = clouds.listed_model(self.platform, body["model"])
             rules.check_parameters(body, request.betas, model)
             rules.check_tools(body, model)
-            rules.check_history(body, model)
+            sources = check_history(body, model)
             rules.check_compaction(body, request.betas, model)
             positions = tokens.positions(body)
             size, window = sum(position.tokens for position in positions), self.window or model.window
             if size > window:
                 raise TooLong(f"prompt is too long: {size} tokens > {window} maximum")
-            signer = Signer(positions, binds=model.binds_thinking)
-            cached = self.cache.look_up(body, positions, model.min_cached, now)
-            return Accepted(request, signer, cached, window - size, now)
+            cites = any((block.get("citations") or {}).get("enabled") for _, block in sources)
+            cached = self.cache.look_up(body, positions, model.min_cached, now, cites=cites)
+            # The checks that may raise `Unforeseen` come last, so that they hide no fault of the client's.
+            signer = Signer(body, positions, binds=model.binds_thinking, account=self._account_name)
+            self._media.check(body, sources, model)
+            self._containers.check(body, now)
+            self._check_policies(request)
+            return Accepted(request, model, signer, cached, window - size, now)
         except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise Refused(f"The request body is malformed: {type(error).__name__}: {error}") from None
+
+    def _check_policies(self, request: Request) -> None:
+        if self.needs_workspace and not request.headers.get(WORKSPACE):
+            raise Unforeseen(
+                f"{WORKSPACE} is required when authenticating with an identity-linked API key; "
+                "send the id of the workspace this request acts in."
+            )
+        clouds.check_policy(self.platform, request.body, self.structured_outputs)
+        if self.largest_grammar is not None and len(list(rules.strict_nodes(request.body))) > self.largest_grammar:
+            raise Unforeseen(
+                "The compiled grammar is too large, which would cause performance issues. "
+                "Simplify your tool schemas or reduce the number of strict tools."
+            )
+
+    def _own_refusal(self, request: Request) -> Fault | None:
+        try:
+            fault = self.refuses(request) if self.refuses else None
+            if not isinstance(fault, Fault | None):
+                raise TypeError(f"it must return a Fault or None, not {type(fault).__name__}")
+        except Exception as error:  # Such as a failed assertion, which must reach the test.
+            raise Refused(f"refuses= failed: {type(error).__name__}: {error}") from None
+        if fault:
+            self.unforeseen.append(fault.error.get("message", fault.kind))
+        return fault
 
     def _next_step(self, request: Request) -> Content | Fault:
         try:
@@ -211,6 +288,12 @@ class ScriptedModel(Transport):
         bill = Pricer(message["model"]).bill(usage)
         with self._lock:
             self.usage += bill.usage
-            self.bill += bill.cost
+            self.bill += 0 if _is_free(message) else bill.cost
             if self.rate_limits:
                 self.rate_limits.spent(bill.usage.output, time.time())
+
+
+def _is_free(message: Json) -> bool:
+    """The stand-in decides this for itself, so that its bill is a check on goppi's."""
+    category = (message["stop_details"] or {}).get("category")
+    return message["stop_reason"] == "refusal" and not message["content"] and category not in _BILLED_REFUSALS

@@ -1,213 +1,259 @@
-"""The requests that the API refuses: its rules for histories, parameters and schemas."""
+"""The API's rules for a request's parameters, tools and schemas. Those for its messages are in `history`."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from goppi.claude.models import Model
 from goppi.core.values import Json, as_blocks
+from goppi.testing.history import check_history
+from goppi.testing.refusals import Refused, require
 
-_THINKING = ("thinking", "redacted_thinking")
-_NOT_IN_STRICT = {"oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_NOT_IN_STRICT |= {"minLength", "maxLength", "maxItems", "uniqueItems", "prefixItems", "discriminator"}
-_NEEDS_BETA = {
-    "compaction": "compact-2026-09-04",
-    "resumption": "resumption-2026-10-08",
-    "task_budget": "task-budgets-2026-03-13",
+__all__ = ["Refused", "check_compaction", "check_history", "check_parameters", "check_tools", "strict_nodes"]
+
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_COMPACTION_BETA = "compact-2026-09-04"
+_THRESHOLD_BETA = "compact-2026-01-12"
+_INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
+_EXTRA = "Extra inputs are not permitted"
+_NEEDS_BETA = {  # Any one of the betas is enough.
+    "compaction": {_COMPACTION_BETA},
+    "context_management": {"context-management-2025-06-27", _THRESHOLD_BETA},
+    "fallbacks": {"server-side-fallback-2026-06-01", "server-side-fallback-2026-07-01"},
+    "output_config.task_budget": {"task-budgets-2026-03-13"},
+    "resumption": {"resumption-2026-10-08"},
+    "thinking.adaptive.block_binding": {BINDING_BETA},
 }
-
-
-class Refused(Exception):
-    def __init__(self, message: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, dict(headers or {})
-
-
-class TooLong(Refused):
-    pass
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise Refused(message)
-
-
-def check_history(body: Json, model: Model) -> None:
-    messages = _merged(body["messages"])
-    require(messages, "messages: at least one message is required")
-    require(len(body["messages"]) <= 100_000, "messages: at most 100,000 are allowed")
-    tools = {tool.get("name") for tool in body.get("tools", ())}
-    seen: set[str] = set()
-    calls: set[str] = set()
-    server_calls: set[str] = set()
-    for number, (role, blocks) in enumerate(messages):
-        at = f"messages.{number}"
-        require(role in ("user", "assistant", "system"), f"{at}: unexpected role {role!r}")
-        require(blocks or role == "system", f"{at}: all messages must have non-empty content")
-        for block in blocks:
-            require(block["type"] != "text" or block["text"], f"{at}: text content blocks must be non-empty")
-        texts = [block["text"] for block in blocks if block["type"] == "text"]
-        require(not texts or "".join(texts).strip(), f"{at}: text content blocks must contain non-whitespace text")
-        results = [block for block in blocks if block["type"] == "tool_result"]
-        answered = [result["tool_use_id"] for result in results]
-        require(not calls - set(answered), f"{at}: `tool_use` ids were found without `tool_result` blocks after them")
-        require(set(answered) <= calls, f"{at}: unexpected `tool_use_id` found in `tool_result` blocks")
-        require(len(answered) == len(calls), f"{at}: each `tool_use` must have a single result")
-        calls = set()
-        if role == "assistant":
-            require(blocks[-1]["type"] not in _THINKING, f"{at}: the final block cannot be `thinking`")
-            for block in blocks:
-                require(block["type"] not in ("document", "image"), f"{at}: media are not allowed in a reply")
-                if block["type"] in ("tool_use", "server_tool_use"):
-                    require(block["id"] not in seen, f"{at}: `tool_use` ids must be unique")
-                    require(isinstance(block["input"], dict), f"{at}: input must be an object")
-                    seen.add(block["id"])
-                    (calls if block["type"] == "tool_use" else server_calls).add(block["id"])
-                server_calls.discard(block.get("tool_use_id", ""))
-                if block["type"] == "tool_search_tool_result":
-                    _check_result({"content": block["content"].get("tool_references")}, tools, at)
-        elif role == "user":
-            require(blocks[: len(results)] == results, f"{at}: `tool_result` blocks must come first")
-            require(not server_calls or blocks == results, f"{at}: only results may follow an unresolved server call")
-            require(
-                not any(b["type"] == "text" and b.get("citations") for b in blocks), f"{at}: citations on user text"
-            )
-            for result in results:
-                _check_result(result, tools, at)
-        elif blocks:
-            follows_user = number > 0 and messages[number - 1][0] == "user"
-            precedes_user = number + 1 < len(messages) and messages[number + 1][0] == "user"
-            require(model.system_role, f"{at}: this model does not take role `system` in messages")
-            require(follows_user and not precedes_user, f"{at}: a system message must directly follow a user message")
-
-    role, blocks = messages[-1]
-    if role == "assistant":
-        require(not calls or body.get("resumption", {}).get("token"), "the last `tool_use` has no `tool_result`")
-        last = blocks[-1]
-        require(last["type"] != "text" or not last["text"][-1].isspace(), "final assistant content ends in whitespace")
-        paused = (
-            "compaction" in body
-            or body.get("resumption", {}).get("token")
-            or any(block["type"] in ("server_tool_use", "mcp_tool_use", "compaction") for block in blocks)
-        )
-        require(paused or model.thinking == "budget", "This model does not support assistant message prefill")
-
-
-def _merged(messages: list[Json]) -> list[tuple[str, list[Json]]]:
-    merged: list[tuple[str, list[Json]]] = []
-    for message in messages:
-        blocks = as_blocks(message.get("content") or [])
-        if merged and merged[-1][0] == message["role"] and blocks:
-            merged[-1][1].extend(blocks)
-        else:
-            merged.append((message["role"], list(blocks)))
-    return merged
-
-
-def _check_result(result: Json, tools: set[str], at: str) -> None:
-    content = result.get("content") or []
-    kinds = {block["type"] for block in as_blocks(content)}
-    require(not result.get("is_error") or kinds == {"text"}, f"{at}: an error result must have text, and only text")
-    require(
-        "tool_reference" not in kinds or len(kinds) == 1, f"{at}: tool references cannot be mixed with other blocks"
-    )
-    for block in as_blocks(content):
-        require(block["type"] != "text" or block["text"], f"{at}: text content blocks must be non-empty")
-        require(block["type"] != "tool_reference" or block["tool_name"] in tools, f"{at}: unknown tool reference")
+_SYSTEM_MESSAGE_NEEDS_BETA = {
+    "clear_at": "mid-conversation-system-clear-at-2026-08-21",
+    "output_config": "mid-conversation-output-config-2026-07-01",
+}
+_BUILT_IN_NAMES = {
+    "bash_20250124": "bash",
+    "memory_20250818": "memory",
+    "text_editor_20250728": "str_replace_based_edit_tool",
+    "tool_search_tool_bm25_20251119": "tool_search_tool_bm25",
+    "tool_search_tool_regex_20251119": "tool_search_tool_regex",
+    "wait_20261101": "wait",
+}
+_TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_PROPERTY_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_NOT_IN_STRICT = {
+    *("oneOf", "not", "discriminator", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("maxItems", "uniqueItems", "prefixItems", "contains", "minContains", "maxContains"),
+}
+_STRICT_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
+_NOT_A_SIMPLE_PATTERN = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # Looking ahead or behind, and back-references.
 
 
 def check_parameters(body: Json, betas: list[str], model: Model) -> None:
     config, thinking = body.get("output_config", {}), body.get("thinking", {})
-    forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-    require(not body.keys() & {"temperature", "top_p", "top_k"}, "sampling parameters are not supported")
-    require(type(body["max_tokens"]) is int and body["max_tokens"] >= 0, "max_tokens: must be a whole number")
-    for name, beta in _NEEDS_BETA.items():
-        require((name not in body and name not in config) or beta in betas, f"{name}: Extra inputs are not permitted")
-    require(config.get("task_budget", {}).get("total", 20_000) >= 20_000, "task_budget.total: at least 20000")
-    require("tool_choice" not in body or body.get("tools"), "tool_choice may only be given with tools")
+    for name in body.keys() & {"temperature", "top_p", "top_k"}:
+        raise Refused(f"{name}: {_EXTRA}")
+    require(type(body["max_tokens"]) is int, "max_tokens: Input should be a valid integer")
+    require(body["max_tokens"] >= 0, "max_tokens: Input should be greater than or equal to 0")
+    _check_betas(body, betas)
+    _check_tool_choice(body)
+    _check_edits(body, betas)
+    budget = config.get("task_budget", {}).get("total", 20_000)
+    require(budget >= 20_000, "output_config.task_budget.total: Input should be greater than or equal to 20000")
+    minutes = body.get("server_timeout_minutes")
+    require(minutes is None or 15 <= minutes <= 60, "server_timeout_minutes: Input should be from 15 to 60")
+    if "block_binding" in thinking and thinking["type"] in ("disabled", "between_tools"):
+        raise Refused(f"thinking.{thinking['type']}.block_binding: {_EXTRA}")
     for block in as_blocks(body.get("system") or []):
         require(block["text"].strip(), "system: text content blocks must contain non-whitespace text")
     if body["max_tokens"] == 0:
-        shapes_a_reply = thinking.get("type") == "enabled" or "format" in config or forced
+        shapes_a_reply = thinking.get("type") == "enabled" or "format" in config or _forces_a_tool(body)
         require(not body.get("stream"), "max_tokens: 0 cannot be streamed")
         require(not shapes_a_reply, "max_tokens: 0 takes no thinking budget, output format or forced tool_choice")
-    require(
-        body.get("diagnostics", {}).keys() <= {"previous_message_id"}, "diagnostics: Extra inputs are not permitted"
-    )
-    if not model.known:
+    for name in body.get("diagnostics", {}).keys() - {"previous_message_id"}:
+        raise Refused(f"diagnostics.{name}: {_EXTRA}")
+    if model.known:
+        _check_what_the_model_takes(body, model)
+
+
+def _forces_a_tool(body: Json) -> bool:
+    return body.get("tool_choice", {}).get("type") in ("any", "tool")
+
+
+def _check_betas(body: Json, betas: list[str]) -> None:
+    given = {*body, *(f"output_config.{name}" for name in body.get("output_config", ()))}
+    given |= {f"thinking.adaptive.{name}" for name in body.get("thinking", ())}
+    for name, enough in _NEEDS_BETA.items():
+        if name in given and enough.isdisjoint(betas):
+            raise Refused(f"{name}: {_EXTRA}")
+    changes_tools = "mid-conversation-tool-changes-2026-07-01" in betas or _INLINE_TOOLS_BETA in betas
+    for number, message in enumerate(body["messages"]):
+        if message["role"] != "system":
+            continue
+        for name, beta in _SYSTEM_MESSAGE_NEEDS_BETA.items():
+            require(name not in message or beta in betas, f"messages.{number}.{name}: {_EXTRA}")
+        for index, block in enumerate(as_blocks(message.get("content") or [])):
+            if "tool" in block:
+                allowed = _INLINE_TOOLS_BETA in betas if "definition" in block["tool"] else changes_tools
+                require(allowed, f"messages.{number}.content.{index}: this `{block['type']}` block needs its beta")
+
+
+def _check_tool_choice(body: Json) -> None:
+    if (choice := body.get("tool_choice")) is None:
         return
-    require(body["max_tokens"] <= model.max_output, f"max_tokens: the most for this model is {model.max_output}")
-    require("effort" not in config or config["effort"] in model.efforts, "This model does not support that effort")
+    require(body.get("tools"), "tool_choice may only be specified while providing tools")
+    require(
+        choice["type"] in ("auto", "any", "tool", "none"),
+        f"tool_choice: Input tag '{choice['type']}' found using 'type' does not match any of the expected tags: "
+        "'auto', 'any', 'tool', 'none'",
+    )
+    if choice["type"] == "tool":
+        names = [tool.get("name") for tool in body["tools"]]
+        require(choice["name"] in names, f"Tool '{choice['name']}' not found in provided tools")
+
+
+def _check_edits(body: Json, betas: list[str]) -> None:
+    for index, edit in enumerate(body.get("context_management", {}).get("edits", ())):
+        at = f"context_management.edits.{index}"
+        if edit["type"] == "clear_thinking_20251015":
+            require(index == 0, f"{at}: `clear_thinking_20251015` must be the first edit")
+        elif edit["type"] == "compact_20260112":
+            require(_THRESHOLD_BETA in betas, f"{at}: `compact_20260112` needs its beta")
+            trigger = (edit.get("trigger") or {}).get("value", 150_000)
+            require(trigger >= 50_000, f"{at}.compact_20260112.trigger.value: Input should be at least 50000")
+
+
+def _check_what_the_model_takes(body: Json, model: Model) -> None:
+    config, thinking = body.get("output_config", {}), body.get("thinking", {})
+    if body["max_tokens"] > model.max_output:
+        raise Refused(
+            f"max_tokens: {body['max_tokens']} > {model.max_output}, which is the maximum allowed number of output "
+            f"tokens for {body['model']}"
+        )
+    if "effort" in config and config["effort"] not in model.efforts:
+        require(model.efforts, "This model does not support the effort parameter.")
+        supported = ", ".join(sorted(model.efforts))
+        raise Refused(f"This model does not support effort level '{config['effort']}'. Supported levels: {supported}.")
     require("task_budget" not in config or model.task_budget, "This model does not support task budgets")
-    require(not forced or model.forced_choice, "This model does not support a forced tool_choice")
+    if _forces_a_tool(body):
+        require(model.forced_choice, 'tool_choice: type "tool" and "any" are not supported for this model.')
+        require(thinking.get("type") != "enabled", "Thinking may not be enabled when tool_choice forces tool use.")
+    unsupported = f'"thinking.type.{thinking.get("type")}" is not supported for this model.'
     match thinking.get("type"):
         case "adaptive":
-            require(model.thinking == "adaptive", "This model does not support adaptive thinking")
+            require(model.thinking == "adaptive", "adaptive thinking is not supported on this model")
         case "enabled":
-            require(model.thinking == "budget" or "xhigh" not in model.efforts, "This model takes no thinking budget")
-            require(1024 <= thinking["budget_tokens"] < body["max_tokens"], "budget_tokens: from 1024 to max_tokens")
-            require(not forced, "Thinking may not be enabled when tool_choice forces tool use")
+            budget = thinking["budget_tokens"]
+            require(model.thinking == "budget" or "xhigh" not in model.efforts, unsupported)
+            require(budget >= 1024, "thinking.enabled.budget_tokens: Input should be greater than or equal to 1024")
+            require(budget < body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`.")
         case "disabled" | "between_tools":
+            require(thinking["type"] == model.thinking_off, unsupported)
             too_high = config.get("effort") in ("xhigh", "max") and not model.off_at_any_effort
-            require(thinking["type"] == model.thinking_off and not too_high, "Thinking cannot be turned off this way")
+            require(not too_high, "output_config.effort: this level is not supported when thinking is off")
 
 
 def check_compaction(body: Json, betas: list[str], model: Model) -> None:
     config = body.get("output_config", {})
-    blocks = [block for message in body["messages"] for block in as_blocks(message.get("content") or [])]
-    signed = [block for block in blocks if block["type"] == "compaction" and block.get("signature")]
-    if signed:
-        require(_NEEDS_BETA["compaction"] in betas, "messages: a signed `compaction` block needs its beta")
-        goes_first = body["messages"][0]["role"] == "assistant" and signed == blocks[:1]
-        require(goes_first, "messages: a signed `compaction` block must come first, in an assistant message")
+    signed = [
+        (number, index)
+        for number, message in enumerate(body["messages"])
+        for index, block in enumerate(as_blocks(message.get("content") or []))
+        if block["type"] == "compaction" and block.get("signature")
+    ]
+    for number, index in signed:
+        at = f"messages.{number}.content.{index}"
+        require(_COMPACTION_BETA in betas, f"{at}: a signed `compaction` block needs its beta")
+        goes_first = body["messages"][0]["role"] == "assistant" and number == index == 0
+        require(goes_first, f"{at}: a signed `compaction` block must come first, in an assistant message")
         edits = [edit["type"] for edit in body.get("context_management", {}).get("edits", ())]
         require("compact_20260112" not in edits, "context_management: no threshold after an on-demand compaction")
     if signed or "compaction" in body:
         require(model.compacts or not model.known, "This model does not support compaction")
-        require("remaining" not in config.get("task_budget", {}), "task_budget.remaining: not allowed with compaction")
+        has_remaining = "remaining" in config.get("task_budget", {})
+        require(not has_remaining, "output_config.task_budget.remaining: not allowed with compaction")
     if "compaction" in body:
-        require(body["compaction"]["type"] == "summarize", "compaction.type: must be 'summarize'")
-        require(len(body["compaction"].get("instructions", "")) <= 16_384, "compaction.instructions: too long")
-        forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
-        clash = body.keys() & {"context_management", "stop_sequences"} or forced or "format" in config
+        require(body["compaction"]["type"] == "summarize", "compaction.type: Input should be 'summarize'")
+        instructions = body["compaction"].get("instructions", "")
+        require(len(instructions) <= 16_384, "compaction.instructions: String should have at most 16384 characters")
+        clash = body.keys() & {"context_management", "stop_sequences"} or _forces_a_tool(body) or "format" in config
         require(not clash, "compaction: no context_management, stop_sequences, forced tool_choice or output format")
 
 
 def check_tools(body: Json, model: Model) -> None:
     tools = body.get("tools", ())
     names = [tool["name"] for tool in tools if "name" in tool]
-    require(len(names) == len(set(names)), "tools: Tool names must be unique")
-    require(not tools or not all(tool.get("defer_loading") for tool in tools), "tools: at least one must be loaded")
-    require(sum(bool(tool.get("defer_loading")) for tool in tools) <= 10_000, "tools: at most 10,000 may be deferred")
-    for tool in tools:
-        if tool.get("type", "custom") == "custom":
-            require(re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", tool["name"]), "tools: a name does not match the pattern")
-            root = tool["input_schema"]
-            require(root.get("type") == "object", "tools: input_schema.type must be 'object'")
-            require(not root.keys() & {"oneOf", "anyOf", "allOf"}, "tools: a union is not allowed at the top level")
-        require(not (tool.get("defer_loading") and tool.get("cache_control")), "tools: a deferred one cannot be cached")
-    schemas = [tool["input_schema"] for tool in tools if tool.get("strict")]
-    require(len(schemas) <= model.strict.tools, f"Too many strict tools ({len(schemas)})")
-    if output_format := body.get("output_config", {}).get("format"):
-        schemas.append(output_format["schema"])
-    nodes = [node for schema in schemas for node in _strict_nodes(schema, schema, ())]
+    deferred = sum(bool(tool.get("defer_loading")) for tool in tools)
+    require(len(names) == len(set(names)), "tools: Tool names must be unique.")
+    if tools and deferred == len(tools):
+        raise Refused("At least one tool must have defer_loading=false. All tools cannot be deferred.")
+    require(deferred <= 10_000, "tools: at most 10,000 may be deferred")
+    for index, tool in enumerate(tools):
+        _check_tool(f"tools.{index}.{tool.get('type', 'custom')}", tool)
+    strict = sum(bool(tool.get("strict")) for tool in tools)
+    require(strict <= model.strict.tools, f"Too many strict tools ({strict})")
+    nodes = list(strict_nodes(body))
     optional = sum(len(node.get("properties", {}).keys() - set(node.get("required", ()))) for node in nodes)
     unions = sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
     require(optional <= model.strict.optional, f"Schemas contain too many optional parameters ({optional})")
     require(unions <= model.strict.unions, f"Schemas contain too many parameters with union types ({unions})")
 
 
-def _strict_nodes(node: Json, root: Json, path: tuple[str, ...]) -> Iterator[Json]:
-    unsupported = ", ".join(node.keys() & _NOT_IN_STRICT)
-    require(not unsupported and node.get("minItems", 0) <= 1, f"strict schemas do not support {unsupported or 'that'}")
-    require(node.get("type") != "object" or node.get("additionalProperties") is False, "objects must be closed")
-    require("anyOf" not in node or not node.keys() & {"type", "properties"}, "anyOf cannot stand beside a type")
-    require("enum" not in node or not isinstance(node.get("type"), list), "enum cannot stand beside a list of types")
+def _check_tool(at: str, tool: Json) -> None:
+    if tool.get("defer_loading") and tool.get("cache_control"):
+        raise Refused(f"{at}: a tool with defer_loading cannot have cache_control")
+    if (kind := tool.get("type", "custom")) != "custom":
+        name = _BUILT_IN_NAMES.get(kind)
+        require(name in (None, tool.get("name")), f"{at}.name: Input should be '{name}'")
+        require("input_schema" not in tool, f"{at}.input_schema: {_EXTRA}")
+        return
+    root = tool["input_schema"]
+    if not _TOOL_NAME.fullmatch(tool["name"]):
+        raise Refused(f"{at}.name: String should match pattern '^{_TOOL_NAME.pattern}$'")
+    if root.get("type") != "object":
+        raise Refused(f"{at}.input_schema.type: Input should be 'object'")
+    if root.keys() & {"oneOf", "anyOf", "allOf"}:
+        raise Refused(f"{at}.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level")
+    if not all(map(_PROPERTY_KEY.fullmatch, root.get("properties", ()))):
+        raise Refused(f"{at}.input_schema.properties: Property keys should match pattern '^{_PROPERTY_KEY.pattern}$'")
+
+
+def strict_nodes(body: Json) -> Iterator[Json]:
+    """Each part of the strict tools' schemas and of the output's, with references followed."""
+    for index, tool in enumerate(body.get("tools", ())):
+        if tool.get("strict") and "input_schema" in tool:
+            yield from _nodes(f"tools.{index}.custom", tool["input_schema"], tool["input_schema"], ())
+    if output_format := body.get("output_config", {}).get("format"):
+        yield from _nodes("output_config.format.schema", output_format["schema"], output_format["schema"], ())
+
+
+def _nodes(at: str, node: Json, root: Json, references: tuple[str, ...]) -> Iterator[Json]:
+    if problem := _strict_problem(node):
+        raise Refused(f"{at}: {problem}")
     yield node
-    children: list[Any] = [*node.get("properties", {}).values(), *node.get("anyOf", ()), node.get("items")]
-    if ref := node.get("$ref"):
-        require(ref.startswith("#/") and ref not in path, "strict schemas cannot be recursive, or refer outside")
-        section, name = ref.removeprefix("#/").split("/")
-        children, path = [root[section][name]], (*path, ref)
+    children = [*node.get("properties", {}).values(), *node.get("anyOf", ()), *node.get("allOf", ()), node.get("items")]
+    if reference := node.get("$ref"):
+        require(reference != "#" and reference not in references, f"{at}: Circular reference detected in the schema")
+        require(reference.startswith("#/"), f"{at}: External schema references are not supported")
+        section, name = reference.removeprefix("#/").split("/")
+        children, references = [root[section][name]], (*references, reference)
     for child in filter(None, children):
-        yield from _strict_nodes(child, root, path)
+        yield from _nodes(at, child, root, references)
+
+
+def _strict_problem(node: Json) -> str | None:
+    kind = node.get("type")
+    if unsupported := node.keys() & _NOT_IN_STRICT:
+        return f"For '{kind}' type, properties {', '.join(sorted(unsupported))} are not supported"
+    if node.get("minItems", 0) > 1:
+        return "For 'array' type, 'minItems' values other than 0 or 1 are not supported"
+    if kind == "object" and node.get("additionalProperties") is not False:
+        return "For 'object' type, 'additionalProperties' must be explicitly set to false"
+    if "anyOf" in node and (beside := node.keys() & {"type", "properties", "$defs"}):
+        return f"For 'anyOf', '{', '.join(sorted(beside))}' is not supported"
+    if "enum" in node and isinstance(kind, list):
+        return "'enum' is not supported beside a list of types"
+    if any(isinstance(value, dict | list) for value in (*node.get("enum", ()), node.get("const"))):
+        return "'enum' and 'const' take only strings, numbers, booleans and null"
+    if "format" in node and node["format"] not in _STRICT_FORMATS:
+        return f"For '{kind}' type, format '{node['format']}' is not supported"
+    if "pattern" in node and _NOT_A_SIMPLE_PATTERN.search(node["pattern"]):
+        return "Unsupported regex feature in pattern field"
+    return None

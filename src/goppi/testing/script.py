@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 from goppi.core import notes
@@ -31,11 +32,17 @@ def thinking(text: str = "") -> Json:
     return {"type": "thinking", "thinking": text}
 
 
+def fallback(to: str) -> Json:
+    """The point in a reply where the model declined, and the server let the model `to` take over."""
+    return {"type": "fallback", "to": {"model": to}, "trigger": {"type": "refusal", "category": None}}
+
+
 class Reply:
     """Text and blocks. The stop reason is `tool_use` if there is a call, else `end_turn`, unless it is given.
 
     `usage` replaces counts that the stand-in would work out. `latency` is the seconds before the first
-    byte, and `pace` those between events.
+    byte, and `pace` those between events. `container` is the id of the container in which the server
+    ran code. `model` is the one that answers, if it is not the one that was asked.
     """
 
     def __init__(
@@ -46,22 +53,27 @@ class Reply:
         usage: Json | None = None,
         latency: float | None = None,
         pace: float | None = None,
+        container: str | None = None,
+        model: str | None = None,
     ) -> None:
         self.content = [as_blocks(part)[0] if isinstance(part, str) else part for part in content]
-        has_calls = any(block["type"] == "tool_use" for block in self.content)
+        final = takewhile(lambda block: block["type"] != "fallback", reversed(self.content))
+        has_calls = any(block["type"] == "tool_use" for block in final)
         self.stop_reason = stop_reason or ("tool_use" if has_calls else "end_turn")
         self.stop_details, self.usage, self.latency, self.pace = stop_details, usage or {}, latency, pace
+        self.container, self.model = container, model
 
 
 @dataclass(frozen=True)
 class Fault:
     """An attempt that fails. Make one with a method below."""
 
-    kind: Literal["status", "error_event", "cut", "disconnect", "stall"]
+    kind: Literal["status", "error_event", "cut", "disconnect", "stall", "pings"]
     code: int = 200
     error: Json = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     after: "Content | None" = None  # What is streamed before the failure.
+    every: float = 0  # Seconds between pings.
 
     @staticmethod
     def status(
@@ -89,6 +101,11 @@ class Fault:
     def stall(*, after: "Content | None" = None) -> "Fault":
         """Silence, until the client gives up."""
         return Fault("stall", after=after)
+
+    @staticmethod
+    def pings(*, every: float = 10, after: "Content | None" = None) -> "Fault":
+        """A stream that never ends, and sends nothing but a ping `every` so many seconds."""
+        return Fault("pings", after=after, every=every)
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,129 @@
 """The scripted model behind a loopback HTTP port, on a thread of its own."""
 
 import asyncio
+import base64
+import re
 import socket
+import struct
 import threading
+import zlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
+from typing import TypeAlias
 from weakref import WeakSet
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from goppi.claude.platforms import BEDROCK, VERTEX, Platform
+from goppi.core.values import Json, decode, encode
 from goppi.testing.script import ERROR_TYPES, Disconnect, Head
 
-_MAX_REQUEST_BYTES = 128 * 2**20
+Respond: TypeAlias = Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]
+
+_MAX_REQUEST_BYTES = 256 * 2**20  # Above every platform's limit, so that the stand-in gives the 413 itself.
 _STEPS_TO_ACCEPT = 3  # Of the event loop, until aiohttp knows of an accepted connection and so will close it.
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_CLOUD_PATHS = {
+    BEDROCK: re.compile(r"/model/(?P<model>.+)/invoke(?P<streams>-with-response-stream)?$"),
+    VERTEX: re.compile(r"/publishers/anthropic/models/(?P<model>[^/]+):(streamRawPredict|rawPredict)$"),
+}
+_AWS_EXCEPTIONS = {
+    "invalid_request_error": "validationException",
+    "overloaded_error": "serviceUnavailableException",
+    "rate_limit_error": "throttlingException",
+}
 
 
-def messages_handler(respond: Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]) -> Handler:
+def serve_platform(respond: Respond, platform: Platform) -> AbstractContextManager[str]:
+    """Every platform answers at `/v1/messages`, as through a gateway. Bedrock and Vertex have their own paths too."""
+    messages, cloud_path = messages_handler(respond), _CLOUD_PATHS.get(platform)
+
     async def handle(request: web.Request) -> web.StreamResponse:
-        if "authorization" not in request.headers and "x-api-key" not in request.headers:
+        if request.path in ("/v1/messages", "/anthropic/v1/messages"):
+            return await messages(request)
+        if not (cloud_path and (found := cloud_path.search(request.path))):
+            return _error(404, "Not found")
+        body, headers = decode(await request.read()), _headers(request)
+        if not body.pop("anthropic_version", None):
+            return _error(400, "anthropic_version: Field required")
+        body["model"] = found["model"]
+        if platform is VERTEX:
+            return await _relay(request, respond(encode(body), headers))
+        body["stream"] = bool(found["streams"])
+        headers["anthropic-beta"] = ",".join(body.pop("anthropic_beta", ()))
+        return await _relay(request, _as_bedrock(respond(encode(body), headers)))
+
+    return serve_handler(handle, "/{path:.*}")
+
+
+def messages_handler(respond: Respond) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        if not any(name in request.headers for name in _KEY_HEADERS):
             return _error(401, "An API key is required")
         if "anthropic-version" not in request.headers:
             return _error(400, "anthropic-version: header is required")
-        response = web.StreamResponse()
-        headers = {name.lower(): value for name, value in request.headers.items()}
-        try:
-            async with aclosing(respond(await request.read(), headers)) as parts:
-                async for part in parts:
-                    if isinstance(part, Head):
-                        response = web.StreamResponse(status=part.status, headers=part.headers)
-                        await response.prepare(request)
-                    else:
-                        await response.write(part)
-        except (Disconnect, ConnectionError):
-            if request.transport:
-                request.transport.close()
-        return response
+        with suppress(ConnectionError):
+            return await _relay(request, respond(await request.read(), _headers(request)))
+        return web.StreamResponse()  # The client left before its request was whole.
 
     return handle
+
+
+def _headers(request: web.Request) -> dict[str, str]:
+    return {name.lower(): value for name, value in request.headers.items()}
+
+
+async def _relay(request: web.Request, parts: AsyncGenerator[Head | bytes, None]) -> web.StreamResponse:
+    response = web.StreamResponse()
+    try:
+        async with aclosing(parts):
+            async for part in parts:
+                if isinstance(part, Head):
+                    response = web.StreamResponse(status=part.status, headers=part.headers)
+                    await response.prepare(request)
+                else:
+                    await response.write(part)
+    except (Disconnect, ConnectionError):
+        if request.transport:
+            request.transport.close()
+    return response
+
+
+async def _as_bedrock(parts: AsyncGenerator[Head | bytes, None]) -> AsyncGenerator[Head | bytes, None]:
+    """Bedrock has its own name for a request's id, and streams AWS's binary frames in place of SSE."""
+    streams = False
+    async with aclosing(parts):
+        async for part in parts:
+            if isinstance(part, Head):
+                headers = dict(part.headers)
+                headers["x-amzn-requestid"] = headers.pop("request-id")
+                if streams := headers["content-type"] == "text/event-stream":
+                    headers["content-type"] = "application/vnd.amazon.eventstream"
+                yield Head(part.status, headers)
+            elif streams:
+                events = (line.removeprefix(b"data:") for line in part.split(b"\n") if line.startswith(b"data:"))
+                yield b"".join(aws_frame(decode(event)) for event in events)
+            else:
+                yield part
+
+
+def aws_frame(event: Json) -> bytes:
+    if event["type"] == "error":
+        exception = _AWS_EXCEPTIONS.get(event["error"]["type"], "internalServerException")
+        headers = {":message-type": "exception", ":exception-type": exception}
+        payload = encode({"message": event["error"]["message"]})
+    else:
+        headers = {":message-type": "event", ":event-type": "chunk"}
+        payload = encode({"bytes": base64.b64encode(encode(event)).decode()})
+    string_type = 7
+    head = b"".join(
+        struct.pack(f"!B{len(name)}sBH", len(name), name.encode(), string_type, len(value)) + value.encode()
+        for name, value in (headers | {":content-type": "application/json"}).items()
+    )
+    lengths = struct.pack("!II", len(head) + len(payload) + 16, len(head))  # Lengths and checksums take 16 bytes.
+    message = lengths + struct.pack("!I", zlib.crc32(lengths)) + head + payload
+    return message + struct.pack("!I", zlib.crc32(message))
 
 
 def _error(status: int, message: str) -> web.Response:

@@ -30,6 +30,8 @@ def block_tokens(block: Json) -> int:
             return 5 + text_tokens(block["name"] + arguments)
         case "image" | "document" if block["source"]["type"] != "text":
             return _MEDIA_TOKENS
+        case "fallback":
+            return 0
     return text_tokens(encode(block).decode())
 
 
