@@ -14,12 +14,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from media import pdf, png
 from pydantic import BaseModel, SecretStr
 
 from goppi import Document, Image, SetupError, Tool
 from goppi.tools.results import result_content
 
-PNG, PDF = b"\x89PNG\r\n\x1a\n\0\0", b"%PDF-1.7\n"
+PNG, PDF = png(), pdf()
 IMAGE = {
     "type": "image",
     "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(PNG).decode()},
@@ -60,7 +61,7 @@ def kind(value):
     ],
     ids=kind,
 )
-def test_pitfall_17_hangul_reaches_the_model_literally(use, value, text):
+def test_hangul_reaches_the_model_literally(use, value, text):
     assert use(returning(value))["content"] == text
 
 
@@ -187,7 +188,7 @@ def test_a_prompt_takes_text_media_and_blocks(scripted):
         (lambda: Image("missing.png"), "missing.png.*No such file"),
         (lambda: Image(io.BytesIO(PNG)), "not BytesIO"),
         (lambda: Image(PDF), "must be PNG"),
-        (lambda: Image(PNG + bytes(5 * 2**20)), "5 MB at most"),
+        (lambda: Image(PNG + bytes(32 * 2**20)), "32 MB at most"),
         (lambda: Document("한글".encode("cp949")), "PDF or UTF-8"),
     ],
 )

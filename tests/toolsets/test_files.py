@@ -1,4 +1,3 @@
-import base64
 import os
 import shutil
 import sqlite3
@@ -10,15 +9,14 @@ from contextlib import closing
 
 import pytest
 from helpdesk import outcomes, results
+from media import pdf, png
 
 from goppi import SetupError, ToolError
 from goppi.testing import call
 from goppi.toolsets import Files, files_search
 from goppi.toolsets.folder import HIDDEN, hidden_paths
 
-PNG = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-)
+PNG = png()
 
 
 @pytest.fixture
@@ -41,7 +39,7 @@ def put(root, name, data="SECRET"):
 def test_an_agent_reads_text_images_and_pdfs_and_cannot_write(scripted, root):
     put(root, "a.txt", "하나\n둘\n셋\n")
     put(root, "b.PNG", PNG)
-    put(root, "c.pdf", b"%PDF-1.4\n%%EOF")
+    put(root, "c.pdf", pdf())
     reads = [call("read_file", path=path) for path in ("a.txt", "b.PNG", "c.pdf")]
     agent, model = scripted([[*reads, call("write_file", path="d", content="x")], "Done"], tools=[Files(root)])
     assert outcomes(agent.run("Go")) == ["ok", "ok", "ok", "invalid"]
@@ -77,7 +75,6 @@ def test_what_is_not_text_is_a_clear_error(files, root):
         with pytest.raises(ToolError, match=cause) as caught:
             files.read_file(path)
         assert str(root) not in str(caught.value)
-    assert files.grep_files("a") == "No matches."
     with pytest.raises(SetupError, match="not a folder"):
         Files(root / "none")
 
@@ -128,10 +125,92 @@ def test_secrets_are_hidden_from_every_tool(files, root):
     assert listed == {*names[:5], ".aws", ".goppi"}
 
 
+SECRETS = """
+    secrets.yaml .streamlit/secrets.toml client_secret_1.apps.googleusercontent.com.json token.json terraform.tfvars
+    kubeconfig temporal.toml prod.auto.tfvars.json k8s/db-secret.yml secrets.prod.yaml Secrets.JSON secrets.yaml.bak
+    server.key~ gmail_token.json serviceAccountKey.json admin.kubeconfig .bash_history secrets/db_password credentials
+    example.com.key example.pem id_rsa_sample .env.example.local example-prod.env .aws/config.example
+"""
+ORDINARY = """
+    .env.example .env.sample .env.local.template example.env secrets.example.yaml terraform.tfvars.example secrets.py
+    tokenizer.json tokens.json special_tokens_map.json token.py secretary.json kubeconfig.go docs/secrets.md main.tf
+    app/secrets/__init__.py app/credentials/store.ts pyproject.toml
+"""
+
+
+def test_the_usual_secret_files_are_hidden_but_not_templates_or_source(files, root):
+    for name in [*SECRETS.split(), *ORDINARY.split()]:
+        put(root, name)
+    assert set(files.glob_files("*").split()) == set(ORDINARY.split())
+    for name in SECRETS.split():
+        assert_unreachable(files, name)
+    assert len(hidden_paths(root)) == len(SECRETS.split())
+
+
+def test_a_user_s_own_pattern_hides_templates_too(root):
+    for name in (".env.example", "payroll.sample", "secrets.yaml.example"):
+        put(root, name)
+    assert Files(root, hidden=["payroll*", *HIDDEN, ".*"]).glob_files("*") == "secrets.yaml.example"
+
+
+def test_grep_searches_what_it_can_of_any_file_and_names_the_rest(files, root):
+    put(root, "old.txt", "환불 refund\n".encode("cp949"))
+    put(root, "crash.log", "a\0\n환불 refund\0\n")
+    put(root, "late.log", b"x\n" * 100_000 + b"\xff")
+    put(root, "wide.txt", "환불 refund".encode("utf-16"))
+    put(root, "logo.png", PNG)
+    put(root, "clean.txt", "a real \ufffd")
+    notes = [
+        "[Not plain UTF-8 text, so matches may have been missed in: crash.log, late.log, old.txt]",
+        "[Not searched, being unreadable or not UTF-8 text: wide.txt]",
+    ]
+    assert files.grep_files("환불").split("\n") == ["crash.log:2:환불 refund\ufffd", *notes]
+    assert files.grep_files("refund").split("\n")[1].startswith("old.txt:1:")
+    assert "Not searched" in files.grep_files("refund", "logo.png")
+
+
+def test_an_edit_changes_line_endings_when_asked_and_never_claims_a_change_that_it_did_not_make(files, root):
+    path = put(root, "a", "x\r\ny\r\n")
+    assert files.write_file("a", "x\ny\n").startswith("Nothing was changed")
+    with pytest.raises(ToolError, match="Nothing was changed"):
+        files.edit_file("a", "x\ny", "x\ny")
+    files.edit_file("a", "\r\n", "\n", replace_all=True)
+    assert path.read_bytes() == b"x\ny\n"
+    with pytest.raises(ToolError, match="Nothing was changed"):
+        files.edit_file("a", "\r\n", "\n", replace_all=True)
+    files.edit_file("a", "x\ny\n", "x\r\ny\r\n")
+    assert path.read_bytes() == b"x\r\ny\r\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed"),
+    [
+        ("Screenshot 9.41\u202fAM.txt", "Screenshot 9.41 AM.txt"),
+        ("a b", "a\u00a0b"),
+        ("Capture d\u2019e\u0301cran", "Capture d'écran"),
+        (unicodedata.normalize("NFD", "내\u3000자료/회의") + "록", "내 자료/회의록"),
+    ],
+)
+def test_a_name_is_found_as_a_model_types_it(files, root, saved, typed):
+    path = put(root, saved, "one")
+    files.edit_file(typed, "one", "two")
+    assert (files.read_file(typed), path.read_text()) == ("1\ttwo", "two")
+    assert files.glob_files(typed) == unicodedata.normalize("NFC", saved)
+
+
+def test_names_that_look_alike_are_never_guessed_between(files, root):
+    put(root, "a\u00a0b", "one")
+    put(root, "a\u202fb", "two")
+    with pytest.raises(ToolError, match=r"any of 'a\\xa0b', 'a\\u202fb'"):
+        files.read_file("a b")
+    assert files.read_file("a\u202fb") == "1\ttwo"
+    assert_unreachable(Files(root, write=True, hidden=["a b"]), "a b")
+
+
 def test_the_hidden_names_can_be_changed(root):
-    put(root, ".env.example", "A=")
+    put(root, ".env.test", "A=")
     put(root, "급여.csv")
-    assert Files(root, hidden=[".env"]).read_file(".env.example") == "1\tA="
+    assert Files(root, hidden=[".env"]).read_file(".env.test") == "1\tA="
     assert Files(root, hidden=[*HIDDEN, "급여*"]).glob_files("*") == "No files."
 
 
@@ -153,7 +232,7 @@ def test_looking_at_a_database_keeps_this_process_s_lock_on_it(files, root):
     with closing(sqlite3.connect(root / "app.db", isolation_level=None)) as db:
         db.execute("CREATE TABLE t (a)")
         db.execute("BEGIN IMMEDIATE")
-        assert files.grep_files("CREATE") == "No matches."
+        assert "app.db" in files.grep_files("CREATE")
         with pytest.raises(ToolError, match="database"):
             files.read_file("app.db")
         code = "import sqlite3; sqlite3.connect('project/app.db', timeout=0).execute('BEGIN IMMEDIATE')"

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from helpdesk import outcomes, results, until
+from media import png
 
 from goppi import Agent, SetupError, ToolError
 from goppi.testing import call
@@ -23,7 +24,7 @@ SERVERS = Path(__file__).parent / "servers"
 PLAIN = [sys.executable, "-S", str(SERVERS / "plain_mcp.py")]
 plain = runpy.run_path(PLAIN[-1])
 TOKEN = {"Authorization": "Bearer dummy"}
-IMAGE = {"type": "image", "data": plain["PNG"], "mimeType": "image/png"}
+IMAGE = {"type": "image", "data": base64.b64encode(png()).decode(), "mimeType": "image/png"}
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def test_a_server_of_the_mcp_package_over_http_dies_and_comes_back(connect):
         assert "T-2" in use(tickets, "get_ticket", ticket_id="T-2")
 
 
-def test_pitfall_22_names_are_legal_distinct_and_stable_and_the_server_gets_its_own(scripted, connect):
+def test_names_are_legal_distinct_and_stable_and_the_server_gets_its_own(scripted, connect):
     toolset = connect()
     names = [tool.name for tool in toolset]
     assert len(set(names)) == len(plain["TOOLS"])  # Over three pages.
@@ -136,7 +137,13 @@ def test_tools_are_writes_unless_the_user_says_otherwise(connect, options, expec
     assert [tool.effect + ", idempotent" * tool.idempotent for tool in connect(**options)][:3] == expected
 
 
-def test_pitfall_17_hangul_in_results_and_errors_is_literal(scripted, connect):
+def test_a_trusted_server_s_tool_needs_approval_unless_it_says_that_it_is_harmless(scripted, connect):
+    silent = connect(trust_hints=True, only=["조회", "about"])  # One has only readOnlyHint: false, one no hints.
+    agent, _ = scripted([[call(tool.name) for tool in silent]], tools=[silent])
+    assert (len(agent.run("Go").pending), calls()) == (2, [])
+
+
+def test_hangul_in_results_and_errors_is_literal(scripted, connect):
     data = {"문의": "결제 오류"}
     script = [
         call("reply", content=[text(json.dumps(data))]),
@@ -173,14 +180,12 @@ def test_each_kind_of_result_arrives_once(connect, reply, expected):
 def test_an_image_reaches_the_model_as_an_image(scripted, connect):
     agent, model = scripted([call("reply", content=[text("Here"), IMAGE]), "Done"], tools=[connect()])
     agent.run("Go")
-    source = {"type": "base64", "media_type": "image/png", "data": plain["PNG"]}
+    source = {"type": "base64", "media_type": "image/png", "data": IMAGE["data"]}
     assert model.requests[1].results[0]["content"] == [text("Here"), {"type": "image", "source": source}]
 
 
 @pytest.mark.parametrize(("effect", "outcome"), [("read", "error"), ("write", "unknown")])
-def test_pitfall_23_a_server_that_exits_in_a_call_is_restarted_but_not_sent_the_call_again(
-    scripted, connect, effect, outcome
-):
+def test_a_server_that_exits_in_a_call_is_restarted_but_not_sent_the_call_again(scripted, connect, effect, outcome):
     agent, _ = scripted([call("die"), call("about"), "Done"], tools=[connect(effects=effect)])
     run = agent.run("Go")
     assert (run.text, outcomes(run), calls()) == ("Done", [outcome, "ok"], ["die", "about"])
@@ -284,7 +289,7 @@ print(asyncio.run(about()))
 
 
 def test_http_carries_headers_and_large_results(connect, http):
-    big = IMAGE | {"data": base64.b64encode(b"\x89PNG\r\n" + bytes(2**21)).decode()}
+    big = IMAGE | {"data": base64.b64encode(png(1400, 1400, noise=True)).decode()}
     assert use(connect(url=http.url, headers=TOKEN), "reply", content=[big]).block["source"]["data"] == big["data"]
     with pytest.raises(SetupError, match="HTTP 401; check headers=") as error:
         list(connect(url=http.url))

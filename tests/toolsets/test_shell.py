@@ -1,6 +1,7 @@
 import asyncio
 import fcntl
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -82,6 +83,34 @@ def test_any_other_command_waits_for_approval(scripted, request, folder, kind, w
     assert waiting.status == "waiting" and not (folder / "made").exists()
     agent.approve(waiting.id, waiting.pending[0].id)
     assert outcomes(agent.resume(waiting.id)) == ["ok"] and (folder / "made").exists()
+
+
+def test_a_crowd_of_commands_does_not_run_out_of_descriptors(bare):
+    async def crowd(shell):
+        return await asyncio.gather(*(start(shell, f"sleep 0.1; echo {n}") for n in range(150)))
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 140, limits[1]))
+    try:
+        assert asyncio.run(crowd(bare())) == [f"{n}\n" for n in range(150)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_waiting_for_a_place_does_not_count_towards_the_timeout(bare, monkeypatch):
+    monkeypatch.setattr("goppi.toolsets.shell.MOST_AT_ONCE", 1)
+
+    async def queue(slow, quick):
+        return await asyncio.gather(start(slow, "sleep 1.1; touch first"), start(quick, "ls first"))
+
+    assert asyncio.run(queue(bare(), bare(timeout=1))) == ["", "first\n"]
+
+
+def test_a_sandboxed_command_reads_a_template_but_not_the_secret(sandboxed, folder):
+    for name in ("secrets.yaml", "secrets.yaml.example"):
+        (folder / name).write_text(f"in {name}\n")
+    output = run(sandboxed(), "cat secrets.*")
+    assert "in secrets.yaml.example" in output and "in secrets.yaml\n" not in output
 
 
 def test_a_bubblewrap_that_is_refused_counts_as_none(folder, tmp_path, monkeypatch, caplog):

@@ -24,7 +24,7 @@ from goppi.tools.context import ToolError
 MAX_TEXT_CHARACTERS = 100_000_000
 MAX_ITEMS = 1_000_000  # Of a lazy result, which may have no end.
 MAX_ERROR_CHARACTERS = 20_000
-MAX_IMAGE_BYTES = 5 * 2**20
+MAX_IMAGE_BYTES = 32 * 2**20  # The runtime shrinks an image that the API would refuse.
 MAX_DOCUMENT_BYTES = 24 * 2**20
 _IMAGE_TYPES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF8[79]a": "gif", b"RIFF....WEBP": "webp"}
 _OPENS_JSON = re.compile(r"\s*[{[]")

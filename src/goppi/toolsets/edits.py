@@ -75,8 +75,12 @@ def replace(exact: str, old: str, new: str, *, everywhere: bool = False) -> str:
     if not everywhere and (second := pattern.search(exact, first.start() + 1)):
         one, other = (len(_NEWLINE.findall(exact, 0, match.start())) + 1 for match in (first, second))
         raise ToolError(f"Nothing was changed: the text is at line {one} and again at line {other}. Give more of it.")
-    new = _with_endings_of(exact, new)
-    return pattern.sub(lambda _: new, exact)
+    changes_only_endings = old != new and _NEWLINE.split(old) == _NEWLINE.split(new)
+    if not changes_only_endings:
+        new = _with_endings_of(exact, new)
+    if (changed := pattern.sub(lambda _: new, exact)) == exact:
+        raise ToolError("Nothing was changed: the new text is the same as what the file has.")
+    return changed
 
 
 def insert(exact: str, after_line: int, text: str) -> str:

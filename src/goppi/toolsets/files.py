@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,7 @@ from goppi.toolsets.folder import HIDDEN, VERSION_CONTROL, Folder, Hidden, check
 MAX_READ_CHARACTERS = 1_000_000
 MAX_EDIT_BYTES = 10 * 2**20
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_searches = threading.BoundedSemaphore(16)  # Each grep is a process with three pipes, and descriptors are few.
 
 
 class Files:
@@ -93,7 +95,7 @@ class Files:
             glob: Search only files that match this, such as `*.py`.
             ignore_case: Match upper and lower case alike.
         """
-        with edits.explained(path):
+        with edits.explained(path), _searches:
             return Search(self._folder, self._folder.resolve(path), glob or "*").lines(pattern, ignore_case)
 
     def edit_file(self, path: str, old_text: str, new_text: str, replace_all: bool = False) -> str:
@@ -120,9 +122,14 @@ class Files:
         """
         with edits.explained(path), edits.locked(self._folder.root):
             real = self._folder.resolve(path)
-            exists = real.exists()
-            _save(real, edits.rewrite(edits.read_exact(real, MAX_EDIT_BYTES), content) if exists else content)
-        return f"{'Replaced' if exists else 'Created'} {path}."
+            if not real.exists():
+                _save(real, content)
+                return f"Created {path}."
+            before = edits.read_exact(real, MAX_EDIT_BYTES)
+            if (after := edits.rewrite(before, content)) == before:
+                return f"Nothing was changed: {path} has this text already. To change its line endings, use edit_file."
+            _save(real, after)
+        return f"Replaced {path}."
 
 
 def _save(path: Path, exact: str) -> None:
@@ -146,7 +153,7 @@ def _numbered(file: TextIO, start: int, end: int) -> str:
     number, room, count = 1, MAX_READ_CHARACTERS, 0
     while (end == -1 or number <= end) and (piece := file.readline(MAX_READ_CHARACTERS)):
         if "\0" in piece:
-            raise OSError(0, "This is not UTF-8 text")
+            raise OSError(0, f"This is not UTF-8 text: line {number} has a NUL byte")
         if number >= start:
             row = f"{number}\t{composed(piece.removesuffix(chr(10)))}"
             if (room := room - len(row) - 1) < 0:

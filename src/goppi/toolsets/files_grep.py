@@ -1,9 +1,10 @@
-"""The program behind `grep_files`: a job as JSON on stdin, and a line of JSON for each match.
+"""The program behind `grep_files`: a job as JSON on stdin, and a line of JSON for each match or doubtful file.
 
 It is a process because nothing else can stop a regular expression that backtracks for ever.
 It imports nothing of goppi, so that it starts quickly.
 """
 
+import codecs
 import io
 import json
 import os
@@ -15,19 +16,33 @@ from collections.abc import Iterator
 
 _SHOWN = 300  # Characters of a matching line.
 _PIECE = 2**22  # A longer line is searched in pieces of this many characters.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The second kind stands for bytes that are not UTF-8.
+_decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def matches(pattern: re.Pattern[str], path: str) -> Iterator[tuple[int, str]]:
+def search(pattern: re.Pattern[str], path: str) -> Iterator[tuple[int, str]]:
+    """Line numbers with their text. Line 0 is a remark: "skipped" or "doubtful"."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        if b"\0" in file.peek():
+        # A log may have a stray NUL, and an old text has bytes that are not UTF-8. A binary file has both.
+        if b"\0" in (start := file.peek()) and "\ufffd" in _decoder("replace").decode(start):
+            yield 0, "skipped"
             return
-        text, number = io.TextIOWrapper(file, "utf-8-sig", errors="replace"), 1
+        text = io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+        number, is_doubtful = 1, False
         while piece := text.readline(_PIECE):
             line = unicodedata.normalize("NFC", piece.removesuffix("\n"))
+            if not is_doubtful and ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
+                is_doubtful = True
+                yield 0, "doubtful"
             if match := pattern.search(line):
-                start = max(0, min(match.start() - _SHOWN // 3, len(line) - _SHOWN))
-                yield number, "…" * (start > 0) + line[start : start + _SHOWN] + "…" * (start + _SHOWN < len(line))
+                yield number, _around(line, match.start())
             number += piece.endswith("\n")
+
+
+def _around(line: str, position: int) -> str:
+    start = max(0, min(position - _SHOWN // 3, len(line) - _SHOWN))
+    shown = _NOT_TEXT.sub("\ufffd", line[start : start + _SHOWN])
+    return "…" * (start > 0) + shown + "…" * (start + _SHOWN < len(line))
 
 
 def main() -> None:
@@ -40,12 +55,12 @@ def main() -> None:
     room = job["most"]
     for index, path in enumerate(job["paths"]):
         try:
-            for number, line in matches(pattern, path):
+            for number, line in search(pattern, path):
                 print(json.dumps([index, number, line]), flush=True)
-                if not (room := room - 1):
+                if number and not (room := room - 1):
                     return
         except OSError:
-            continue
+            print(json.dumps([index, 0, "skipped"]), flush=True)
 
 
 if __name__ == "__main__":

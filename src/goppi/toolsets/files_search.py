@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from goppi.tools.context import ToolError
-from goppi.toolsets.folder import Folder, composed
+from goppi.toolsets.folder import Folder, as_typed, composed
 
 SECONDS = 10.0
 MOST_FILES = 500
@@ -20,13 +20,20 @@ MOST_MATCHES = 200
 # Not entered unless the search starts in one, or its pattern names it.
 _SKIPPED = re.compile(r"node_modules|__pycache__|\.?venv|\.tox|\.(mypy|pytest|ruff)_cache")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_REMARKS = {
+    "doubtful": "Not plain UTF-8 text, so matches may have been missed in",
+    "skipped": "Not searched, being unreadable or not UTF-8 text",
+}
+_MOST_NAMED = 20
+# Nobody expects words in these, and their names would crowd out those of the files that matter.
+_WORDLESS = re.compile(r"\.(png|jpe?g|gif|webp|ico|woff2?|[ot]tf|mp[34]|wav|pyc|class|so|o|DS_Store)$", re.IGNORECASE)
 
 
 class Glob:
     """`*`, `?`, `[a-z]`, `{a,b}` and `**`. Without a slash, it matches a name at any depth."""
 
     def __init__(self, pattern: str) -> None:
-        if len(pattern) > 1024 or len(choices := list(islice(_expand(composed(pattern)), 65))) > 64:
+        if len(pattern) > 1024 or len(choices := list(islice(_expand(as_typed(pattern)), 65))) > 64:
             raise ToolError("A glob has at most 1,024 characters and 64 alternatives.")
         if any(choice.startswith("/") or ".." in choice.split("/") for choice in choices):
             raise ToolError("A glob is relative to `path`: it cannot start with / or hold `..`.")
@@ -64,6 +71,11 @@ def _reached(parts: tuple[str, ...], names: list[str]) -> set[int]:
     return reached
 
 
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
 class Search:
     """One search under `start`, with one deadline."""
 
@@ -94,13 +106,20 @@ class Search:
         except subprocess.CalledProcessError as failed:
             reason = failed.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise ToolError(reason or "The search was ended from outside.") from None
-        rows = map(json.loads, output.split(b"\n")[:-1])
-        found = [f"{self._folder.name_of(paths[index])}:{number}:{line}" for index, number, line in rows]
-        return self._report(found, MOST_MATCHES, "matches")
+        found: list[str] = []
+        remarked: dict[str, list[str]] = {remark: [] for remark in _REMARKS}
+        for index, number, text in map(json.loads, output.split(b"\n")[:-1]):
+            name = self._folder.name_of(paths[index])
+            if number:
+                found.append(f"{name}:{number}:{text}")
+            elif len(paths) == 1 or not _WORDLESS.search(name):
+                remarked[text].append(name)
+        notes = [f"[{_REMARKS[remark]}: {_listed(names)}]" for remark, names in remarked.items() if names]
+        return "\n".join([self._report(found, MOST_MATCHES, "matches"), *notes])
 
     def _paths(self, deadline: float) -> Iterator[str]:
         def names(entry: os.DirEntry[str]) -> list[str]:
-            return composed(entry.path[len(str(self._start)) :]).lstrip("/").split("/")
+            return as_typed(entry.path[len(str(self._start)) :]).lstrip("/").split("/")
 
         def in_time() -> bool:
             self._cut_short = time.monotonic() > deadline

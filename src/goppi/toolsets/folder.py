@@ -13,13 +13,35 @@ from goppi.core.errors import SetupError
 from goppi.store.schema import APPLICATION_ID
 from goppi.tools.context import ToolError
 
-# Names of files and folders, in any case and at any depth.
-HIDDEN = (
-    *(".env*", "*.env", ".goppi*"),
-    *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx"),
+_SETTINGS_SUFFIXES = ("json", "yaml", "yml", "toml", "ini", "cfg", "conf", "properties", "txt")
+_SECRET_STEMS = ("secret", "secrets", "credentials", "secrets[._-]*", "credentials[._-]*")
+_SECRET_STEMS_AT_THE_END = ("*[._-]secret", "*[._-]secrets", "*[._-]credentials")
+# Projects often keep a template of such a file, which holds no secret.
+_SETTINGS = (
+    *(".env*", "*.env", ".dev.vars", "*.tfvars", "*.tfvars.json", "temporal.toml", "local.settings.json"),
+    *(f"{stem}.{suffix}" for stem in (*_SECRET_STEMS, *_SECRET_STEMS_AT_THE_END) for suffix in _SETTINGS_SUFFIXES),
+    *("secrets", "credentials", ".secrets*", "*.secret", "*.secrets", "wp-config.php", "claude_desktop_config.json"),
+    *("client_secret*.json", "service[-_]account*.json", "serviceaccount*.json", "*firebase-adminsdk*.json"),
+)
+_KEYS = (
+    *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "*.keytab", "*.ovpn"),
     *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".gnupg"),
-    *(".aws", ".azure", ".kube", ".docker", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
-    *("credentials.json", ".credentials.json", "*_credentials.json", "service[-_]account*.json", "*.tfstate*"),
+)
+_LOGINS = (
+    *("token.json", "*[._-]token.json", "token.pickle", "token.txt", ".token", ".vault-token", ".vault[-_]pass*"),
+    *(".aws", ".azure", ".docker", ".dockercfg", ".boto", ".s3cfg", ".databrickscfg", "*accesskeys.csv"),
+    *(".kube", "kubeconfig", "*[._-]kubeconfig", "*kubeconfig*.yaml", "*kubeconfig*.yml", "*.tfstate*", ".terraformrc"),
+    *(".netrc", ".npmrc", ".pypirc", ".git-credentials", ".htpasswd", "rclone.conf", "kaggle.json"),
+    *(".pgpass", ".pg_service.conf", ".my.cnf", ".*_history"),
+)
+# Names of files and folders, in any case and at any depth.
+HIDDEN = (*_SETTINGS, *_KEYS, *_LOGINS, ".goppi*")
+_TEMPLATE = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist)(\.(env|json|ya?ml|toml|ini|tfvars))?$", re.I)
+_BACKUP = re.compile(r"(~|\.(bak|backup|old|orig))$", re.IGNORECASE)
+_SOURCE_SUFFIXES = (".py", ".go", ".js", ".ts", ".tsx", ".java", ".kt", ".rs", ".rb", ".cs", ".php")
+# A model types a plain space or apostrophe where macOS, for one, saves these in the name of a screenshot.
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000], " ") | dict.fromkeys([0x2018, 0x2019], "'")
 )
 # They hold remotes' tokens, and hooks that would run whatever was written to them.
 VERSION_CONTROL = (".git", ".hg", ".svn")
@@ -45,10 +67,29 @@ class Hidden:
         names = list(names)
         if with_folder := [name for name in names if "/" in name]:
             raise SetupError(f"hidden= takes patterns for one name, without a slash: {with_folder[0]!r}")
-        self._names = re.compile("|".join(fnmatch.translate(composed(name)) for name in names) or "$^", re.IGNORECASE)
+        self._settings = _any_of(name for name in names if name in _SETTINGS)
+        self._others = _any_of(name for name in names if name not in _SETTINGS)
 
     def __call__(self, path: str) -> bool:
-        return bool(self._names.match(composed(os.path.basename(path)))) or _is_store(_BESIDE_A_STORE.sub("", path))
+        name = as_typed(os.path.basename(path))
+        for spelling in {name, _BACKUP.sub("", name)}:
+            if self._others.match(spelling):
+                return True
+            if self._settings.match(spelling) and not (_TEMPLATE.search(spelling) or _is_source_folder(path)):
+                return True
+        return _is_store(_BESIDE_A_STORE.sub("", path))
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(fnmatch.translate(as_typed(pattern)) for pattern in patterns) or "$^", re.IGNORECASE)
+
+
+def _is_source_folder(path: str) -> bool:
+    """`secrets` and `credentials` are also common names for a package of a program."""
+    if os.path.basename(path).lower() in ("secrets", "credentials"):
+        with suppress(OSError):
+            return any(name.endswith(_SOURCE_SUFFIXES) for name in os.listdir(path))
+    return False
 
 
 def _is_store(path: str) -> bool:
@@ -94,6 +135,11 @@ def hidden_paths(folder: str | os.PathLike[str], names: Iterable[str] = HIDDEN) 
 def composed(text: str) -> str:
     """macOS saves Hangul names as separate letters, and a model writes them as syllables."""
     return unicodedata.normalize("NFC", text)
+
+
+def as_typed(name: str) -> str:
+    """One spelling for all the names that look alike."""
+    return name if name.isascii() else composed(name).translate(_LOOKALIKES)
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -155,6 +201,19 @@ class Folder:
     def _as_saved(self, path: Path) -> Path:
         saved = self.root
         for part in path.relative_to(self.root).parts:
-            spellings = (saved / part, saved / unicodedata.normalize("NFD", part), saved / composed(part))
-            saved = next(filter(os.path.lexists, spellings), saved / part)
+            saved /= part if os.path.lexists(saved / part) else self._lookalike(saved, part)
         return saved
+
+    def _lookalike(self, folder: Path, name: str) -> str:
+        """The name in `folder` that looks like `name`, or else `name` itself."""
+        if name.isascii() and not {" ", "'"} & set(name):
+            return name
+        try:
+            found = [saved for saved in os.listdir(folder) if as_typed(saved) == as_typed(name)]
+        except OSError:
+            return name
+        found = [saved for saved in found if composed(saved) == composed(name)] or found
+        if len(found) > 1:
+            self.resolve(str(folder.relative_to(self.root) / found[0]))  # Raises if it is hidden or outside.
+            raise ToolError(f"{name} could be any of {', '.join(map(ascii, sorted(found)))}. Give the exact name.")
+        return found[0] if found else name

@@ -110,20 +110,28 @@ class MCP:
             arguments = {server_keys.get(key, key): value for key, value in input.items()}
             return read_result(await link.call(listed.name, arguments))
 
-        hinted: Effect | None = None
-        chosen = self._effects.get(listed.name, self._effect_of_all)
-        hints = listed.annotations if self._trust_hints and not chosen else None
-        if hints:
-            hinted = "read" if hints.read_only_hint else "irreversible" if hints.destructive_hint else "write"
+        effect = self._effects.get(listed.name, self._effect_of_all)
+        idempotent = False
+        if self._trust_hints and not effect:
+            effect, idempotent = _hinted(listed.annotations)
         return Tool(
             call,
             name=tool_name(self._prefix, listed.name),
             description=listed.description or listed.title,
             input_schema=schema,
-            effect=chosen or hinted,
-            idempotent=bool(hints and hints.idempotent_hint and hinted == "write"),
+            effect=effect,
+            idempotent=idempotent,
             timeout=None,  # The link keeps the time: only it knows whether a call was sent.
         )
+
+
+def _hinted(hints: "mcp_types.ToolAnnotations | None") -> tuple[Effect, bool]:
+    """The effect, and whether it is idempotent. In the protocol, a tool is destructive unless it says otherwise."""
+    if hints and hints.read_only_hint:
+        return "read", False
+    if hints and hints.destructive_hint is False:
+        return "write", bool(hints.idempotent_hint)
+    return "irreversible", False
 
 
 def _check_address(

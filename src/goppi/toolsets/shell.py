@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -15,6 +16,9 @@ from goppi.toolsets.shell_process import MOST_BYTES, run_bounded
 
 log = logging.getLogger("goppi")
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KB in one argument.
+MOST_AT_ONCE = 32  # Each command holds descriptors, and a process may have as few as 256.
+# A semaphore serves one event loop. It lasts while a command holds it or waits for it.
+_places: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 
 class Shell:
@@ -80,6 +84,10 @@ class Shell:
     async def _run(self, command: Annotated[str, "One command line; pipes and && work."]) -> str:
         if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
             raise ToolError(f"Not run: a command has at most {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
+        async with _places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MOST_AT_ONCE)):
+            return await self._run_now(command)
+
+    async def _run_now(self, command: str) -> str:
         if self._sandbox:
             prefix, env = await asyncio.to_thread(self._sandbox.prefix), ENVIRONMENT
         else:

@@ -3,7 +3,6 @@
 It speaks over stdio, or over HTTP through `http_server`. It notes each call in calls.log.
 """
 
-import base64
 import json
 import os
 import sys
@@ -12,13 +11,13 @@ import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(16)).decode()
 ANYTHING = {"type": "object"}
 TOOLS = [
     {"name": "tickets.get", "annotations": {"readOnlyHint": True}},
     {"name": "tickets/get", "annotations": {"destructiveHint": True}},
-    {"name": "tickets_get", "annotations": {"idempotentHint": True}},
-    *({"name": name} for name in ["조회", "x" * 200, "reply", "about", "die", "ignore", "freeze", "refuse"]),
+    {"name": "tickets_get", "annotations": {"idempotentHint": True, "destructiveHint": False}},
+    {"name": "조회", "annotations": {"readOnlyHint": False}},
+    *({"name": name} for name in ["x" * 200, "reply", "about", "die", "ignore", "freeze", "refuse"]),
     {"name": "sloppy", "inputSchema": {"properties": [], "required": None}, "outputSchema": []},
     {
         "name": "either",
