@@ -3,19 +3,23 @@
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, Self, TypeAlias, TypedDict, Unpack
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypedDict, Unpack
 
 from typing_extensions import TypeVar
 
 from goppi.claude.failures import Retries
+from goppi.claude.headers import checked_headers, secrets_in
 from goppi.claude.models import DEFAULT_MODEL, Effort, lookup
 from goppi.claude.prices import Rates
 from goppi.claude.setup import DEFAULT_MAX_TOKENS, Cache
-from goppi.claude.transport import Transport, connect, is_cloud
+from goppi.claude.transport import is_cloud
 from goppi.core.entries import Spawned
-from goppi.core.errors import SetupError
+from goppi.core.errors import NotFound, SetupError
 from goppi.core.events import Event
 from goppi.core.limits import Limits, check_limits
 from goppi.core.run import Call, Run, RunError, check_id
@@ -23,13 +27,16 @@ from goppi.core.values import Json, well_formed
 from goppi.runtime import blocking, control, fanout
 from goppi.runtime.builtins import BuiltIn
 from goppi.runtime.children import Subagent
+from goppi.runtime.connection import Connection
 from goppi.runtime.definition import Definition, define
 from goppi.runtime.groups import Group, busy
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.maps import Map
 from goppi.runtime.opening import Engine, Occasion, Task, new_id
+from goppi.runtime.owners import call_factory, current_owner
 from goppi.runtime.scope import OnEvent, Scope, check_listener
 from goppi.runtime.threads import in_thread
+from goppi.runtime.trial import current_trial
 from goppi.runtime.workflows import current_workflow, refuse_stragglers
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store import trees
@@ -47,6 +54,7 @@ _DEFINING_OPTIONS = (
     *("model", "system", "tools", "pin", "max_tokens", "effort", "thinking"),
     *("cache", "request", "betas", "compact_at"),
 )
+_COLLECTION_OPTIONS = ("system", "tools", "pin", "request", "betas")
 _RETRIES = Retries()
 # Set while a file is imported just for its agents, which must neither spend money nor have effects.
 only_defining: ContextVar[bool] = ContextVar("goppi_only_defining", default=False)
@@ -57,7 +65,7 @@ class RunOptions(TypedDict, total=False):
     context: str | None  # Changing text, such as the time or the user. It goes behind the cached prefix.
     after: str | Run[Any] | None  # Continue the conversation of this run.
     run_id: str | None  # A run with this id that exists is resumed or returned, never started again.
-    owner: str | None  # Whom the run is for. Stored, and given to the `deps` factory.
+    owner: str | None  # Whom the run is for. By default, the owner of the run whose tool or hook starts it.
 
 
 class MapOptions(TypedDict, total=False):
@@ -73,7 +81,8 @@ class MapOptions(TypedDict, total=False):
 class Agent(Generic[Output]):
     """A model, its instructions and its tools. One agent serves any number of runs at once.
 
-    Each method that does I/O has a coroutine twin with an `a` in front. See docs/reference.md for the options.
+    Its options are fixed; `replace` gives an agent with other ones. See docs/reference.md for the options.
+    Each method that does I/O has a coroutine twin with an `a` in front.
     """
 
     def __init__(
@@ -93,6 +102,7 @@ class Agent(Generic[Output]):
         store: str | os.PathLike[str] | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         client: object = None,
         request: Json | None = None,
         betas: Sequence[str] = (),
@@ -110,14 +120,19 @@ class Agent(Generic[Output]):
             raise SetupError("Agent(deps=) takes a function of the run's owner; give a value as run(deps=)")
         if client is not None and (base_url or api_key):
             raise SetupError("client= brings its own address and credentials; leave out base_url= and api_key=")
-        self.name, self.model, self.limits, self.store = well_formed(name), model, limits or Limits(), store
-        self._options["tools"] = gather(tools)  # An iterator is spent by now.
+        self._options["name"] = well_formed(name)
+        self._options["limits"] = limits or Limits()
+        self._options["headers"] = checked_headers(headers)
+        # These are read again by `replace`, and once a toolset has connected. The caller may have changed them by then.
+        self._options["tools"] = gather(tools)
+        self._options["hooks"] = list(hooks) if isinstance(hooks, Iterable) else hooks
+        self._options |= {option: _copied(self._options[option]) for option in _COLLECTION_OPTIONS}
         self._toolsets = connecting(self._options["tools"])
         self._output = None if output in (None, str) else OutputType(output)
-        self._hooks = HookChain(hooks)
+        self._hooks = HookChain(self._options["hooks"])
         self._source: str | None = None
         self._writer: Writer | None = None
-        self._transport: Transport | None = None
+        self._connection = Connection(client, base_url, api_key, self._options["headers"])
         self._definition: Definition | None = None
         self._defining = threading.Lock()
         if self.limits.tokens and not lookup(model).task_budget:
@@ -125,15 +140,44 @@ class Agent(Generic[Output]):
         if not self._toolsets:
             self._define()
 
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt attribute.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in vars(self).get("_options", ()):
+                raise AttributeError(f"An agent cannot be changed; make another with agent.replace({name}=...).")
+            super().__setattr__(name, value)
+
     @property
-    def tools(self) -> dict[str, Tool[..., Any]]:
+    def name(self) -> str:
+        return str(self._options["name"])
+
+    @property
+    def model(self) -> str:
+        return str(self._options["model"])
+
+    @property
+    def limits(self) -> Limits:
+        limits: Limits = self._options["limits"]
+        return limits
+
+    @property
+    def store(self) -> str | os.PathLike[str] | None:
+        store: str | os.PathLike[str] | None = self._options["store"]
+        return store
+
+    @property
+    def tools(self) -> Mapping[str, Tool[..., Any]]:
         """By name, without goppi's own. A toolset that has to connect does so now."""
-        return {name: tool for name, tool in self._define().tools.items() if not isinstance(tool, BuiltIn)}
+        tools = self._define().tools
+        return MappingProxyType({name: tool for name, tool in tools.items() if not isinstance(tool, BuiltIn)})
 
     def replace(self, **options: Any) -> Self:
         """An agent like this one, with some options changed. `client=` and `base_url=` displace each other."""
         displaced = ("base_url", "api_key") if "client" in options else ("client",) if "base_url" in options else ()
         kept = {name: value for name, value in self._options.items() if name not in displaced}
+        if options.get("client") is not None and self._options["client"] is None:
+            # Like the key, a credential in a header was meant for the server that the client displaces.
+            kept["headers"] = {name: value for name, value in kept["headers"].items() if not secrets_in({name: value})}
         agent = type(self)(**kept | options)
         agent._source = self._source
         agent._writer = None if "store" in options else self._writer
@@ -161,6 +205,7 @@ class Agent(Generic[Output]):
         check_listener(on_event)
         task, occasion = _task(prompt, options), Occasion(options.get("deps"), on_event)
         engine, group = await self._engine()
+        task = _placed(task, group)
         with busy(group):
             run = await (engine.start_in(group, task, occasion) if group else engine.start(task, occasion))
         return _unless_unfinished(run)
@@ -173,7 +218,7 @@ class Agent(Generic[Output]):
         engine, group = await self._engine()
         occasion = Occasion(deps, on_event, limits.given if limits else {}, group.node if group else None)
         with busy(group):
-            return _unless_unfinished(await engine.resume(run_id, occasion))
+            return _unless_unfinished(await engine.resume(_own_id(run_id), occasion))
 
     async def afork(
         self, run_id: str, turn: int, prompt: Prompt | None = None, *, deps: Any = None, on_event: OnEvent | None = None
@@ -182,13 +227,17 @@ class Agent(Generic[Output]):
         blocks = [] if prompt is None else prompt_blocks(prompt)
         engine, group = await self._engine()
         with busy(group):
-            return _unless_unfinished(await engine.fork(run_id, turn, blocks, Occasion(deps, on_event), group))
+            run = await engine.fork(_own_id(run_id), turn, blocks, Occasion(deps, on_event), group)
+        return _unless_unfinished(run)
 
     async def asubmit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
         task, (engine, group) = _task(prompt, options), await self._engine()
-        if group:
+        task, occasion = _placed(task, group), Occasion(options.get("deps"), only_store=True)
+        if not group:
+            return await engine.start(task, occasion)
+        if not group.is_trial:
             raise SetupError("submit() leaves a run for later, which a workflow cannot cap; use run()")
-        return await engine.start(task, Occasion(options.get("deps"), only_store=True))
+        return await engine.start_in(group, task, occasion)  # As a part of the eval, no one else can resume it.
 
     async def amap(
         self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], **options: Unpack[MapOptions]
@@ -197,7 +246,9 @@ class Agent(Generic[Output]):
         check_limits(limits := rest.pop("limits", None))
         concurrency = rest.pop("concurrency", fanout.CONCURRENCY)
         job = Map(prompts, _task("-", rest), limits, concurrency)
-        return await job.run(*await self._engine(), Occasion(rest.get("deps")))
+        engine, group = await self._engine()
+        job = replace(job, shared=_placed(job.shared, group))
+        return await job.run(engine, group, Occasion(rest.get("deps")))
 
     def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         return blocking.aiterate(lambda on_event: self.arun(prompt, on_event=on_event, **options))
@@ -256,16 +307,27 @@ class Agent(Generic[Output]):
 
     async def aget(self, run_id: str) -> Run[Output]:
         parse = self._output.parse if self._output else None
-        return await in_thread(trees.load_run, await self._store(), run_id, parse)
+        trial = current_trial()
+        if trial and not trial.find(run_id):  # An eval may read a real run.
+            return await in_thread(trees.load_run, (await self._own_writer()).store, run_id, parse)
+        return await in_thread(trees.load_run, await self._store(), _own_id(run_id), parse)
 
     async def aresult(self, call: Call) -> str:
-        return (await in_thread((await self._store()).blob, call.stored)).decode() if call.stored else call.text
+        if not call.stored:
+            return call.text
+        try:
+            whole = await in_thread((await self._store()).blob, call.stored)
+        except NotFound:
+            if not current_trial():
+                raise
+            whole = await in_thread((await self._own_writer()).store.blob, call.stored)  # The call is a real run's.
+        return whole.decode()
 
     async def aapprove(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        await in_thread(control.decide, await self._store(), run_id, call_id, "approved", by=by, reason=reason)
+        await self._decide(run_id, call_id, "approved", by=by, reason=reason)
 
     async def adeny(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        await in_thread(control.decide, await self._store(), run_id, call_id, "denied", by=by, reason=reason)
+        await self._decide(run_id, call_id, "denied", by=by, reason=reason)
 
     async def asettle(
         self,
@@ -277,13 +339,11 @@ class Agent(Generic[Output]):
         reason: str | None = None,
         by: str | None = None,
     ) -> None:
-        store = await self._store()
-        await in_thread(
-            control.decide, store, run_id, call_id, "settled", by=by, reason=reason, result=result, is_error=is_error
-        )
+        await self._decide(run_id, call_id, "settled", by=by, reason=reason, result=result, is_error=is_error)
 
     async def acancel(self, run_id: str, *, by: str | None = None) -> None:
-        await control.cancel((await self._place())[0], run_id, by)
+        writer, _ = await self._place()
+        await control.cancel(writer, _own_id(run_id), by)
 
     def get(self, run_id: str) -> Run[Output]:
         """The run as it is now, whatever its status."""
@@ -338,38 +398,72 @@ class Agent(Generic[Output]):
                 self._writer = writer
         return self._writer
 
+    async def _own_writer(self) -> Writer:
+        is_open = self._writer and self._writer.pid == os.getpid()
+        return self._open() if is_open else await in_thread(self._open)
+
     async def _place(self) -> tuple[Writer, Group | None]:
-        """Where runs go: into the workflow that is open, or else into the agent's own store."""
+        """Where runs go: into the workflow or eval that is open, or else into the agent's own store."""
+        trial = current_trial()
         if not (flow := current_workflow()):
-            is_open = self._writer and self._writer.pid == os.getpid()
-            return self._open() if is_open else await in_thread(self._open), None
+            return await self._own_writer(), None
         group = await flow.group(self._open)
         both_in_memory = self.store == group.writer.store.location == MEMORY
-        if self.store is not None and not both_in_memory and await in_thread(self._open) is not group.writer:
+        must_be_the_same = self.store is not None and not both_in_memory and not trial
+        if must_be_the_same and await self._own_writer() is not group.writer:
             raise SetupError(f"{self.name} has another store than its workflow; give the workflow that store=.")
         return group.writer, group
 
     async def _store(self) -> Store:
         return (await self._place())[0].store
 
+    async def _decide(self, run_id: str, call_id: str, verdict: Any, **details: Any) -> None:
+        await in_thread(control.decide, await self._store(), _own_id(run_id), call_id, verdict, **details)
+
     async def _engine(self, parent: Scope | None = None) -> tuple[Engine, Group | None]:
         """Credentials and the store are looked for on first use, so that defining an agent needs neither."""
         if only_defining.get():
             raise SetupError('it starts a run when it is imported; put that under `if __name__ == "__main__":`')
-        options, route = self._options, [self._options[name] for name in ("client", "base_url", "api_key")]
-        if parent and not any(route):
-            transport = parent.transport
+        options, trial = self._options, current_trial()
+        if trial and trial.player:
+            transport = trial.player
         else:
-            transport = self._transport = self._transport or connect(*route)
+            transport = self._connection.below(parent.transport) if parent else self._connection.transport()
         definition = self._definition or await in_thread(self._define)
         writer, group = (parent.journal.writer, None) if parent else await self._place()
         if not parent:
             refuse_stragglers()
         retries = options["retries"] or (parent.retries if parent else _RETRIES)
-        return Engine(
+        make_deps = partial(call_factory, options["deps"]) if options["deps"] else None
+        engine = Engine(
             self.name, definition, self.limits, self._hooks, retries, options["rates"],
-            options["deps"], self._source, writer, transport,
-        ), group  # fmt: skip
+            make_deps, self._source, writer, transport,
+        )  # fmt: skip
+        return trial.stubbed(engine) if trial else engine, group
+
+
+def _copied(value: Any) -> Any:
+    """Lists and dicts are copied at every depth. The tools and other objects in them stay the same ones."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | Iterator):
+        return [_copied(item) for item in value]
+    return set(value) if isinstance(value, set) else value
+
+
+def _placed(task: Task, group: Group | None) -> Task:
+    """The task with what it takes from the code that starts it: an owner, and in an eval, ids of the trial's own."""
+    if task.owner is None and (owner := current_owner() or (group.owner if group else None)):
+        task = replace(task, owner=owner)
+    if trial := current_trial():
+        run_id = task.run_id and trial.new_id(task.run_id)
+        task = replace(task, run_id=run_id, after=task.after and trial.own_id(task.after))
+    return task
+
+
+def _own_id(run_id: str) -> str:
+    trial = current_trial()
+    return trial.own_id(run_id) if trial else run_id
 
 
 def _task(prompt: Prompt, options: RunOptions) -> Task:

@@ -55,6 +55,7 @@ def evaluate(
     from goppi.cli.origins import Origin
     from goppi.evals import evaluation, files
     from goppi.evals import junit as xml
+    from goppi.runtime.trial import only_an_eval
 
     is_demo = source == "demo"
     if not is_demo and (cases is None or live):
@@ -71,7 +72,7 @@ def evaluate(
     with choose_agent(None if is_demo else source, None, origin=origin, base_url=base_url, store=store) as chosen:
         if chosen.demo and not replay:
             warn(chosen.demo.model_notice + ("" if cases else f" The cases are model-written: {demo.CASES}"))
-        with stdout_to_stderr():
+        with stdout_to_stderr(), only_an_eval():
             report = evaluation.evaluate(
                 chosen.agent, cases or demo.CASES, baseline=baseline, update=update, tolerance=tolerance,
                 repeat=repeat, models=_split(model), efforts=_split(effort), only=only or (), perform=_split(perform),

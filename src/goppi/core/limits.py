@@ -1,5 +1,6 @@
 """How far a run may go."""
 
+from functools import partial
 from typing import Any
 
 from goppi.core.errors import SetupError
@@ -13,9 +14,11 @@ class Limits:
     """Per-run limits; `None` lifts one. Defaults: 25 turns and $5.
 
     `turns`, `usd` and `seconds` are hard. `tokens` is the API's task budget, which the model sees.
+    A `Limits` cannot be changed, because agents and runs share it.
     """
 
-    __slots__ = ("given", "seconds", "tokens", "turns", "usd")
+    __slots__ = ("_given", "seconds", "tokens", "turns", "usd")
+    _given: dict[str, Any]
     turns: int | None
     usd: float | None
     seconds: float | None
@@ -29,23 +32,43 @@ class Limits:
         tokens: int | None = _NOT_GIVEN,
     ) -> None:
         values = {"turns": turns, "usd": usd, "seconds": seconds, "tokens": tokens}
-        # Remembered, so that `resume(limits=Limits(usd=9))` leaves the other three alone.
-        self.given: dict[str, Any] = {name: value for name, value in values.items() if value is not _NOT_GIVEN}
-        for name, value in (_DEFAULTS | self.given).items():
+        given = {name: value for name, value in values.items() if value is not _NOT_GIVEN}
+        object.__setattr__(self, "_given", given)
+        for name, value in (_DEFAULTS | given).items():
             whole = name in ("turns", "tokens")
             kinds = (int,) if whole else (int, float)
             if value is not None and not (type(value) in kinds and 0 < value < float("inf")):
                 kind = "whole number" if whole else "number"
                 raise SetupError(f"Limits({name}={value!r}): give a {kind} above zero, or None for no limit")
-            setattr(self, name, value)
+            object.__setattr__(self, name, value)
         if self.tokens is not None and self.tokens < MIN_TASK_BUDGET:
             raise SetupError(f"Limits(tokens={self.tokens}): the API's smallest task budget is {MIN_TASK_BUDGET:,}")
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The limits that were named, so that `resume(limits=Limits(usd=9))` leaves the other three alone."""
+        return dict(self._given)
+
     def updated(self, changes: dict[str, Any]) -> "Limits":
-        return Limits(**self.given | changes)
+        return Limits(**self._given | changes)
 
     def to_dict(self) -> dict[str, Any]:
-        return _DEFAULTS | self.given
+        return _DEFAULTS | self._given
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(
+            f"Limits cannot be changed; give new ones, as in agent.replace(limits=Limits({name}=...)) "
+            f"or agent.resume(run_id, limits=Limits({name}=...))."
+        )
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Limits, **self._given), ()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.to_dict().values()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Limits) and self.to_dict() == other.to_dict()

@@ -1,25 +1,31 @@
-"""A copy of an agent, and of its subagents, whose tools ask the case before they run.
+"""Every agent that runs in a trial, with tools that ask the case before they run.
 
-The copy shares the original's request template, so it sends the very bytes that production does.
+Such a double shares the original's request template, so it sends the very bytes that production does.
 """
 
 import copy
+import gc
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from goppi.agent import Agent
-from goppi.claude.transport import Transport, connect
+from goppi.core.entries import Setup
 from goppi.core.errors import SetupError
-from goppi.core.run import Call
+from goppi.core.run import Call, Run
 from goppi.core.values import Content, Json
 from goppi.evals.fields import suggestion
 from goppi.evals.patterns import brief, could_fit
+from goppi.evals.replay import Player, current_call
 from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
+from goppi.runtime.builtins import BuiltIn
 from goppi.runtime.children import Subagent
+from goppi.runtime.opening import Engine
+from goppi.runtime.scope import current_scope
 from goppi.runtime.threads import call_user
-from goppi.runtime.writer import Writer
+from goppi.runtime.trial import TrialGuard
 from goppi.tools.context import Context, ToolError
 from goppi.tools.tool import Tool
 
@@ -29,30 +35,40 @@ class Cast:
 
     def __init__(self, agent: Agent[Any], perform: Collection[str], *, replay: bool) -> None:
         self.agent, self.perform = agent, perform
-        self.agents = list(dict.fromkeys(_agents_from(agent)))
-        self._tools: dict[str, list[Tool[..., Any]]] = {}
-        remote: list[str] = []
-        for member in self.agents:
-            setup = member._define().template.setup
-            remote += [server["name"] for server in setup.fields.get("mcp_servers", ())]
-            for name in (definition["name"] for definition in setup.tools if "name" in definition):
-                self._tools.setdefault(name, [])
-            for name, tool in member.tools.items():
-                self._tools[name].append(tool)
-        for name in set(perform) - self._tools.keys() - set(remote):
-            raise SetupError(f"--perform: {agent.name} has no tool {name!r}; {suggestion(name, self._tools)}.")
-        for name in () if replay else set(remote) - set(perform):
-            raise SetupError(f"The API itself calls the MCP server {name}, past any stub; allow it: --perform {name}")
-        self._has_unknown_tools = bool(remote)
-        for member in () if replay else self.agents:
-            route = [member._options[name] for name in ("client", "base_url", "api_key")]
-            if member is agent or any(route):  # Now, so that all trials share its connections.
-                member._transport = member._transport or connect(*route)
+        agents = list(dict.fromkeys(_agents_from(agent)))
+        self._tools = _tools_of(agents)
+        self._others: list[Agent[Any]] | None = None
+        setups = [member._define().template.setup for member in agents]
+        for name in set(perform) - {name for setup in setups for name in _remote_effects(setup)}:
+            if self._tools_named(name) is None and not self._is_remote_elsewhere(name):
+                raise SetupError(f"--perform: {agent.name} has no tool {name!r}; {suggestion(name, self._tools)}.")
+        self._has_unknown_tools = any(setup.fields.get("mcp_servers") for setup in setups)
+        if not replay:
+            for setup in setups:
+                _refuse_remote_effects(setup, perform)
+            for member in agents:
+                if member is agent or member._connection.is_own:  # A missing key is one error, and not one a trial.
+                    member._connection.transport()
+
+    def _tools_named(self, name: str) -> list[Tool[..., Any]] | None:
+        """None if no agent has such a tool. A tool that the API or goppi runs gives an empty list."""
+        return self._tools[name] if name in self._tools else _tools_of(self._other_agents()).get(name)
+
+    def _is_remote_elsewhere(self, name: str) -> bool:
+        return any(name in _remote_effects(other._define().template.setup) for other in self._other_agents())
+
+    def _other_agents(self) -> list[Agent[Any]]:
+        """Nothing tells which agents a tool or a hook will run, so a case may name a tool of any in this process."""
+        if self._others is None:
+            gc.collect()
+            agents = (thing for thing in gc.get_objects() if issubclass(type(thing), Agent))
+            self._others = [agent for agent in agents if getattr(agent, "_definition", None)]
+        return self._others
 
     def check(self, case: Case) -> None:
         """A misspelt name or value would make `not_calls` hold for ever."""
         for pattern in case.patterns:
-            if (tools := self._tools.get(pattern.tool)) is None and not self._has_unknown_tools:
+            if (tools := self._tools_named(pattern.tool)) is None and not self._has_unknown_tools:
                 problem = f"{self.agent.name} has no tool {pattern.tool!r:.60}"
                 raise pattern.source.error(f"{problem}; {suggestion(pattern.tool, self._tools)}")
             schemas = [tool.input_schema for tool in tools or ()]
@@ -63,13 +79,13 @@ class Cast:
                         f"{pattern.tool} has no argument {name!r:.60}; {suggestion(name, known)}"
                     )
         for pattern in case.expect.not_calls:
-            offered = [tool.input_schema.get("properties", {}) for tool in self._tools.get(pattern.tool, ())]
+            offered = [tool.input_schema.get("properties", {}) for tool in self._tools_named(pattern.tool) or ()]
             for name, wanted in pattern.arguments.items() if offered else ():
                 if not any(could_fit(wanted, properties.get(name, True)) for properties in offered):
                     problem = f"{pattern.tool}'s {name} is never {wanted!r:.60}"
                     raise pattern.source.error(f"{problem}; its schema is {brief(offered[0][name])}")
         for pattern, _ in case.stubs or ():
-            if not any(map(_is_local, self._tools.get(pattern.tool, ()))):
+            if not any(map(_is_local, self._tools_named(pattern.tool) or ())):
                 kinds = "a subagent, or one that goppi or the API runs"
                 raise pattern.source.error(f"{pattern.tool} cannot be given a result: it is {kinds}")
 
@@ -77,24 +93,6 @@ class Cast:
         """Whether approving the call lets no tool run that would otherwise not."""
         is_local = all(map(_is_local, self._tools.get(call.name, ())))
         return call.effect != "read" and call.name not in self.perform if is_local else not self.perform
-
-    def double(self, stubs: Stubs, writer: Writer, transport: Transport | None) -> Agent[Any]:
-        switch, doubles = _Switch(stubs), {agent: copy.copy(agent) for agent in self.agents}
-        for agent, double in doubles.items():
-            tools = dict(agent._define().tools)
-            for name, tool in agent.tools.items():
-                if isinstance(tool, Subagent):
-                    tools[name] = below = copy.copy(tool)
-                    below.agent = doubles[tool.agent]
-                    below.advance = below.agent.as_tool(name).advance
-                else:
-                    tools[name] = _Switched(tool, switch)
-            double._definition = replace(agent._define(), tools=tools)
-            double._hooks = hooks = copy.copy(agent._hooks)
-            hooks.before_tool = [*hooks.before_tool, switch.expect]
-            hooks.after_tool = [switch.unless_recorded(hook) for hook in hooks.after_tool]
-            double._writer, double._transport = writer, transport or agent._transport
-        return doubles[self.agent]
 
 
 def _agents_from(agent: Agent[Any]) -> Iterator[Agent[Any]]:
@@ -112,44 +110,113 @@ def _is_open(schema: Json) -> bool:
     return bool(schema.get("additionalProperties") or schema.get("patternProperties") or not schema.get("properties"))
 
 
-class _Switch:
-    """A tool is given only its converted arguments. So, as the last hook, this notes each call under its key."""
+def _tools_of(agents: list[Agent[Any]]) -> dict[str, list[Tool[..., Any]]]:
+    tools: dict[str, list[Tool[..., Any]]] = {}
+    for agent in agents:
+        for definition in agent._define().template.setup.tools:
+            if "name" in definition:
+                tools.setdefault(definition["name"], [])
+        for name, tool in agent.tools.items():
+            tools[name].append(tool)
+    return tools
 
-    def __init__(self, stubs: Stubs) -> None:
+
+def _remote_effects(setup: Setup) -> dict[str, str]:
+    """What the API itself may change, past any stub, by the name that `--perform` takes."""
+    names = [server["name"] for server in setup.fields.get("mcp_servers", ())]
+    effects = {name: f"calls the MCP server {name}" for name in names}
+    container = setup.fields.get("container")
+    if container_id := container.get("id") if isinstance(container, dict) else container:
+        effects["container"] = f"runs code in the container {container_id}, which outlasts the eval"
+    return effects
+
+
+def _refuse_remote_effects(setup: Setup, perform: Collection[str]) -> None:
+    for name, effect in _remote_effects(setup).items():
+        if name not in perform:
+            raise SetupError(f"The API itself {effect}, past any stub; allow it: --perform {name}")
+
+
+class Doubles(TrialGuard):
+    """Makes the doubles of one trial, and answers their calls."""
+
+    def __init__(self, run_id: str, stubs: Stubs, player: Player | None) -> None:
+        super().__init__(run_id, player)
         self.stubs = stubs
+        # By id, each run that is not a subagent's, with the id of the call that started it if one did.
+        self.started: dict[str, str | None] = {}
+        self.engines: dict[str, Engine] = {}  # By the agent's name.
         self._calls: dict[str, Call] = {}
         self._recorded: set[str] = set()
 
-    async def expect(self, context: Context, call: Call) -> None:
-        self._calls[context.idempotency_key] = call
+    def stubbed(self, engine: Engine) -> Engine:
+        try:
+            if not self.player:
+                _refuse_remote_effects(engine.definition.template.setup, self.stubs.perform)
+        except SetupError as error:  # The tool or hook that runs the agent would swallow it.
+            self.stubs.failures.append(f"{engine.name} was not run: {error}")
+            raise
+        self.engines[engine.name] = engine
+        tools: dict[str, Tool[..., Any]] = {
+            name: tool if isinstance(tool, Subagent | BuiltIn) else _Switched(tool, self)
+            for name, tool in engine.definition.tools.items()
+        }
+        hooks = copy.copy(engine.hooks)
+        hooks.before_run = [self._note_run, *hooks.before_run]
+        hooks.before_tool = [*hooks.before_tool, self._note_call]
+        hooks.after_tool = [self._unless_recorded(hook) for hook in hooks.after_tool]
+        return replace(engine, definition=replace(engine.definition, tools=tools), hooks=hooks)
 
     async def answer(self, tool: Tool[..., Any], arguments: dict[str, Any], context: Context) -> Any:
-        result = self.stubs.result(context.run_id, self._calls[context.idempotency_key])
+        call = self._calls[context.idempotency_key]
+        result = self.stubs.result(context.run_id, call)
         if result is None:
             arguments = tool.with_context(arguments, lambda: context)
-            return await (tool.fn(**arguments) if tool.is_async else call_user(tool.fn, **arguments))
+            with _during(call):
+                return await (tool.fn(**arguments) if tool.is_async else call_user(tool.fn, **arguments))
         if result.recorded:
             self._recorded.add(context.idempotency_key)
         if result.is_error:
             raise ToolError(result.value)
         return result.value
 
-    def unless_recorded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+    async def _note_run(self, context: Context, run: Run[Any]) -> None:
+        scope = current_scope.get()
+        if scope and scope.node.parent and scope.node.parent.is_group:
+            self.started.setdefault(run.id, current_call.get())
+
+    async def _note_call(self, context: Context, call: Call) -> None:
+        """A tool is given only its converted arguments. So, as the last hook, this keeps each call under its key."""
+        self._calls[context.idempotency_key] = call
+
+    def _unless_recorded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         async def after_tool(context: Context, call: Call, content: Content) -> Any:
-            return None if context.idempotency_key in self._recorded else await call_user(hook, context, call, content)
+            if context.idempotency_key in self._recorded:
+                return None
+            with _during(call):
+                return await call_user(hook, context, call, content)
 
         return after_tool
 
 
+@contextmanager
+def _during(call: Call) -> Iterator[None]:
+    outer = current_call.set(call.id)
+    try:
+        yield
+    finally:
+        current_call.reset(outer)
+
+
 class _Switched(Tool[..., Any]):
-    def __init__(self, real: Tool[..., Any], switch: _Switch) -> None:
+    def __init__(self, real: Tool[..., Any], doubles: Doubles) -> None:
         vars(self).update(vars(real))
-        self.is_async, self._real, self._switch = True, real, switch
-        self.stubbed = real.name not in switch.stubs.perform
+        self.is_async, self._real, self._doubles = True, real, doubles
+        self.stubbed = real.name not in doubles.stubs.perform
 
     def for_input(self, input: Json) -> Tool[..., Any]:
         chosen = self._real.for_input(input)
-        return self if chosen is self._real else _Switched(chosen, self._switch)
+        return self if chosen is self._real else _Switched(chosen, self._doubles)
 
     def validate(self, input: Json) -> dict[str, Any]:
         return self._real.validate(input)
@@ -158,4 +225,4 @@ class _Switched(Tool[..., Any]):
         return {"arguments": arguments, "context": context()}
 
     def fn(self, /, **given: Any) -> Any:
-        return self._switch.answer(self._real, **given)
+        return self._doubles.answer(self._real, **given)

@@ -31,6 +31,7 @@ from goppi.runtime import blocking
 from goppi.runtime.groups import Group, open_group
 from goppi.runtime.opening import new_id
 from goppi.runtime.threads import in_thread
+from goppi.runtime.trial import in_trial
 from goppi.runtime.writer import writer_for
 from goppi.store.locations import MEMORY, open_store
 
@@ -83,7 +84,8 @@ class Options:
 def evaluate(agent: Agent[Any], suite: Location | Sequence[Case], **options: Any) -> Report:
     """Run the cases of a file. Raises `SetupError` before anything runs if a file or an option is wrong."""
     cases = load_suite(suite) if isinstance(suite, str | os.PathLike) else list(suite)
-    return blocking.wait_for(_Evaluation(agent, cases, Options(**options)).run())
+    with in_trial(None):
+        return blocking.wait_for(_Evaluation(agent, cases, Options(**options)).run())
 
 
 class _Evaluation:
@@ -109,6 +111,7 @@ class _Evaluation:
         for case in self.cases:
             next(iter(self.casts.values())).check(case)
         self.recordings = {case.name: load_recording(case) for case in self.cases if options.replay}
+        self.inner: dict[str, dict[str, str | None]] = {}  # Each trial's `Attempt.inner`, by the id of its run.
 
     async def run(self) -> Report:
         options = self.options
@@ -137,7 +140,9 @@ class _Evaluation:
             for number, (_, case, label) in jobs:
                 grader, recording = options.grader or self.agent.model, self.recordings.get(case.name)
                 run_id = f"{group.run_id}.{number}"
-                trial = await Attempt(group, self.casts[label], case, run_id, grader, options.deps, recording).make()
+                attempt = Attempt(group, self.casts[label], case, run_id, grader, options.deps, recording)
+                trial = await attempt.make()
+                self.inner[run_id] = attempt.inner
                 trials[label][case.name].append(trial)
                 done += 1
                 if options.on_trial:
@@ -180,7 +185,7 @@ class _Evaluation:
             files.write(Path(options.baseline), baseline_text(kept | passed))
         for case in cases if options.record else ():
             if run_id := next((trial.run_id for trial in case.trials if not trial.failures), None):
-                recording = Recording.of(group.writer.store, run_id)
+                recording = Recording.of(group.writer.store, run_id, self.inner[run_id])
                 files.write(recording_path(self.path, case.name), recording.to_json() + "\n", private=True)
 
 

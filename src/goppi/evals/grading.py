@@ -40,7 +40,7 @@ def grader_for(rubric: str, model: str, graded: Agent[Any]) -> Agent[Verdict]:
         output=Verdict,
         limits=Limits(turns=3, usd=None),
         max_tokens=8_000,
-        client=graded._transport,
+        client=graded._connection.transport(),
         retries=graded._options["retries"],
         rates=graded._options["rates"] if model == graded.model else None,
     )

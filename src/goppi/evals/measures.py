@@ -29,6 +29,23 @@ def calls_in(run: Run[Any], tree: Tree) -> Iterator[Call]:
                 yield from calls_in(tree[call.child], tree)
 
 
+def calls_with_inner(run: Run[Any], tree: Tree, inner: Mapping[str, str | None]) -> list[Call]:
+    """With the calls of the `inner` runs too: after the call that started each, or at the end if no call did."""
+    left = dict(inner)
+
+    def of_runs_started_by(call_id: str | None) -> Iterator[Call]:
+        for run_id in [run_id for run_id, starter in left.items() if starter == call_id]:
+            left.pop(run_id, None)
+            yield from of_run(tree[run_id])
+
+    def of_run(run: Run[Any]) -> Iterator[Call]:
+        for call in calls_in(run, tree):
+            yield call
+            yield from of_runs_started_by(call.id)
+
+    return [*of_run(run), *of_runs_started_by(None)]
+
+
 def measure(runs: list[Run[Any]], tree: Tree, rates_of: Callable[[str], Rates | None]) -> Measures:
     """Without what the agent has no say in: attempts that broke, and how warm the clock left the cache."""
     aside = [entry for run in tree.values() for entries in (run.broken_attempts, run.renewals) for entry in entries]

@@ -17,15 +17,18 @@ from goppi.store.base import Store
 RAN = ("ok", "error", "unknown")  # Today's code gives a call any other outcome by itself.
 
 
-class Recording(msgspec.Struct):
-    journals: dict[str, list[Entry]]  # By run id. The first has the whole conversation, and the others subagents'.
+class Recording(msgspec.Struct, omit_defaults=True):
+    journals: dict[str, list[Entry]]  # By run id. The first has the whole conversation.
     setups: dict[str, Setup]
     stored: dict[str, str]  # Large results.
+    # The runs that tools and hooks started, each with the id of the call that started it if one did.
+    inner: dict[str, str | None] = {}
 
     @classmethod
-    def of(cls, store: Store, run_id: str) -> Self:
-        recording = cls({}, {}, {})
-        recording._add(store, run_id)
+    def of(cls, store: Store, run_id: str, inner: dict[str, str | None] | None = None) -> Self:
+        recording = cls({}, {}, {}, inner or {})
+        for each in (run_id, *recording.inner):
+            recording._add(store, each)
         return recording
 
     def _add(self, store: Store, run_id: str) -> None:
@@ -51,6 +54,7 @@ class Recording(msgspec.Struct):
         entries = [entry for journal in self.journals.values() for entry in journal]
         return (
             bool(entries)
+            and self.inner.keys() <= self.journals.keys()
             and all(journal and isinstance(journal[0], Started) for journal in self.journals.values())
             and all(entry.setup in self.setups for entry in entries if isinstance(entry, Started | Rebased))
             and all(entry.stored in self.stored for entry in entries if isinstance(entry, Answered) and entry.stored)
@@ -77,7 +81,7 @@ def load_recording(case: Case) -> Recording:
         recording = msgspec.json.decode(inline.text() if inline else read_text(path), type=Recording)
         if not recording.is_whole():
             raise msgspec.ValidationError("a part of it is missing")
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         problem = f"the recording is damaged ({error}); make it again with --record"
         raise inline.error(problem) if inline else SetupError(f"{path}: {problem}.") from None
     return recording

@@ -1,6 +1,7 @@
 """A transport that plays recorded replies, for as long as the requests are those that were recorded."""
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
@@ -8,8 +9,21 @@ from goppi.claude.failures import Failure
 from goppi.claude.request import Template
 from goppi.claude.stream import Reader
 from goppi.claude.transport import Transport
-from goppi.core.entries import Answered, Asked, Broke, Compacted, Ended, Entry, Rebased, Replied, Spawned, Usage
+from goppi.core.entries import (
+    Answered,
+    Asked,
+    Broke,
+    Compacted,
+    Ended,
+    Entry,
+    Rebased,
+    Replied,
+    Spawned,
+    Started,
+    Usage,
+)
 from goppi.core.notes import SUMMARY_OPENING
+from goppi.core.run import Run
 from goppi.core.state import State
 from goppi.core.values import Json, decode, encode, text_block
 from goppi.evals.recording import RAN, Recording
@@ -19,13 +33,18 @@ from goppi.runtime.scope import Scope, current_scope
 
 _DIFF_LINES, _LINE_LENGTH = 40, 160
 _ABSENT: Any = object()
+# The id of the call whose tool or `after_tool` hook is running. A replay leaves out both, and the runs that they start.
+current_call: ContextVar[str | None] = ContextVar("goppi_eval_call", default=None)
 
 
 class _Tape:
     """One recorded conversation, folded as far as it has been played."""
 
-    def __init__(self, entries: list[Entry]) -> None:
-        self.entries, self.state = entries, State()
+    def __init__(self, entries: list[Entry], *, whole: bool) -> None:
+        """Unless it is played `whole`, only its last run is: each run before that one has a tape of its own."""
+        self.last_start = [entry for entry in entries if isinstance(entry, Started)][-1]
+        first = 0 if whole else entries.index(self.last_start)
+        self.entries, self.state = entries[first:], State(entries[:first])
         self.answers: dict[str, Answered] = {}  # These two by the ids of the calls that have been played.
         self.children: dict[str, str] = {}
         self.exchanges = self._exchanges()
@@ -56,12 +75,18 @@ class _Tape:
 class Player(Transport):
     has_cache = False
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, run_id: str) -> None:
+        """`run_id` is that of the trial's own run."""
         self.difference: str | None = None  # The first.
         self._recording = recording
         self._templates = {digest: Template(setup) for digest, setup in recording.setups.items()}
-        self._tapes = {run_id: _Tape(entries) for run_id, entries in recording.journals.items()}
+        self._run_id = run_id
+        self._tapes = {
+            recorded_id: _Tape(entries, whole=recorded_id not in recording.inner)
+            for recorded_id, entries in recording.journals.items()
+        }
         self._main = next(iter(self._tapes.values()))
+        self._unplayed = dict(recording.inner)  # The runs of tools and hooks that have not begun today.
         self._by_run: dict[str, _Tape] = {}  # By the ids of today's runs.
         self.first_party = all(entry.first_party for entry in self._main.entries if isinstance(entry, Asked))
 
@@ -84,6 +109,19 @@ class Player(Transport):
         answer = self._by_run[run_id].answers.get(call_id)
         ran = answer and answer.outcome in RAN
         return self._recording.result(answer.outcome, answer.content, answer.stored) if answer and ran else None
+
+    def runs_left_out(self) -> Iterator[tuple[str, str, dict[str, Run[Any]]]]:
+        """Each recorded run that a call started and that was not played: its id, the call's, and its tree."""
+        left_out = {run_id: call for run_id, call in self._unplayed.items() if call}
+        for run_id, call in left_out.items():
+            yield run_id, call, dict(self._as_recorded(run_id))
+
+    def _as_recorded(self, run_id: str) -> Iterator[tuple[str, Run[Any]]]:
+        if self._tapes.pop(run_id, None):
+            run = State(self._recording.journals[run_id]).snapshot()
+            yield run_id, run
+            for child in run.children:
+                yield from self._as_recorded(child)
 
     def finish(self) -> str | None:
         """How today's run differs from the recorded one, if it does."""
@@ -121,10 +159,27 @@ class Player(Transport):
             if parent and not parent.is_group:
                 call = next(call for call in parent.journal.state.calls.values() if call.child == run_id)
                 tape = self._tapes.get(self._by_run[parent.journal.run_id].children.get(call.id, ""))
+            elif run_id != self._run_id and not run_id.startswith(f"{self._run_id}.earlier"):
+                tape = self._inner_tape(scope.state.started)
             if not tape:
                 return None
             self._by_run[run_id] = tape
         return self._by_run[run_id]
+
+    def _inner_tape(self, today: Started) -> _Tape | None:
+        """Runs may begin in any order, so the prompt decides. Failing that, any run of the agent shows a difference."""
+
+        def distance(run_id: str) -> tuple[bool, bool]:
+            recorded = self._tapes[run_id].last_start
+            is_same = (recorded.prompt, recorded.context) == (today.prompt, today.context)
+            return not is_same, self._unplayed[run_id] != current_call.get()
+
+        candidates = [run_id for run_id in self._unplayed if self._tapes[run_id].last_start.agent == today.agent]
+        if not candidates:
+            return None
+        closest = min(candidates, key=distance)
+        del self._unplayed[closest]
+        return self._tapes[closest]
 
 
 def _message(entry: Replied | Compacted) -> Json:

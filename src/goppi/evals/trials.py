@@ -1,16 +1,15 @@
 """One go at one case: run it, answer its approvals, and judge it."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 from typing import Any
 
-from goppi.agent import Agent
-from goppi.claude.prices import Rates
 from goppi.core.errors import StoreError
 from goppi.core.run import Call, Run
 from goppi.core.values import text_block, well_formed
-from goppi.evals.doubles import Cast
+from goppi.evals.doubles import Cast, Doubles
 from goppi.evals.grading import grader_for, record_of
-from goppi.evals.measures import Tree, calls_in, measure
+from goppi.evals.measures import Tree, calls_with_inner, measure
 from goppi.evals.recording import Recording
 from goppi.evals.replay import Player
 from goppi.evals.report import Grade, Trial
@@ -18,9 +17,13 @@ from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
 from goppi.runtime import control
 from goppi.runtime.groups import Group
+from goppi.runtime.matching import Keys
 from goppi.runtime.opening import Occasion, Task
 from goppi.runtime.threads import call_user, in_thread
+from goppi.runtime.trial import in_trial
+from goppi.runtime.workflows import inside
 from goppi.store.trees import runs_in
+from goppi.tools.context import evaluating
 
 _ANSWER_LENGTH = 500
 _BY = "goppi eval"
@@ -35,47 +38,80 @@ class Attempt:
     grader: str
     deps: Any
     recording: Recording | None
+    # By id, the runs that tools and hooks started, each with the id of the call that started it if one did.
+    inner: dict[str, str | None] = field(default_factory=dict)
+    _earlier: set[str] = field(default_factory=set)  # The ids of all runs that began before the last prompt.
 
     async def make(self) -> Trial:
         trial, runs = Trial(), list[Run[Any]]()
-        player = Player(self.recording) if self.recording else None
+        player = Player(self.recording, self.run_id) if self.recording else None
         stubs = Stubs(self.case, self.cast.perform, player)
+        doubles = Doubles(self.run_id, stubs, player)
         try:
-            await self._converse(self.cast.double(stubs, self.group.writer, player), stubs, runs)
+            await self._run_guarded(doubles, runs)
         except StoreError:
             raise
         except Exception as error:  # Such as from the agent's `deps` factory.
+            await self._call_off({})
             return Trial(failures=[well_formed(f"it could not run: {type(error).__name__}: {error}")], broken=True)
-        run, store = runs[-1], self.group.writer.store
-        tree = await in_thread(lambda: {below.id: below for run in runs for below in runs_in(store, run.id)})
+        run, own = runs[-1], {each.id for each in runs}
+        self.inner = {run_id: call for run_id, call in doubles.started.items() if run_id not in own}
+        tree = await in_thread(self._load, list(doubles.started | dict.fromkeys(own)))
         await self._call_off(tree)
+        if player:  # A tool that did not run started no agent, so the runs that it once started count as recorded.
+            for run_id, call, below in player.runs_left_out():
+                self.inner[run_id] = call
+                tree |= below
+        rates = {name: engine.rates for name, engine in doubles.engines.items()}
         trial.run_id, trial.answer = None if player else run.id, run.partial_text[:_ANSWER_LENGTH]
-        trial.measures, trial.notes = measure(runs, tree, self._rates_of), list(dict.fromkeys(stubs.notes))
+        trial.measures = measure([*runs, *(tree[run_id] for run_id in self.inner)], tree, rates.get)
+        trial.notes = list(dict.fromkeys(stubs.notes))
         mishaps = [player.finish() if player else None, *map(self._mishap, tree.values())]
         if mishap := next(filter(None, mishaps), None):
             trial.failures, trial.broken = [mishap], True
         elif len(runs) < len(self.case.messages):
             trial.failures = [f"the run for earlier prompt {len(runs)} is {run.status}, not done"]
         else:
-            calls = list(calls_in(run, tree))
+            calls = calls_with_inner(run, tree, self._inner_of_last_prompt())
             trial.failures = [*dict.fromkeys(stubs.failures), *self.case.expect.unmet(run, calls, trial.measures)]
             if run.status == self.case.expect.status:
                 await self._check(trial, run)
             await self._grade(trial, run, calls)
         return trial
 
-    async def _converse(self, agent: Agent[Any], stubs: Stubs, runs: list[Run[Any]]) -> None:
-        engine, _ = await agent._engine()
+    async def _run_guarded(self, doubles: Doubles, runs: list[Run[Any]]) -> None:
+        """Whichever agent runs in here is stubbed, and is under the eval's cap and in its store."""
+        share = Group(self.group.node)
+        share.is_trial, share.keys = True, Keys(self.run_id)
+        outer = evaluating.set(True)
+        try:
+            with in_trial(doubles), inside(share):
+                await self._converse(doubles, runs)
+                # A hook may have made a task for a run without waiting for it. Let that task begin, and then end.
+                await asyncio.sleep(0)
+                await share.idle()
+        finally:
+            evaluating.reset(outer)
+
+    async def _converse(self, doubles: Doubles, runs: list[Run[Any]]) -> None:
+        engine, _ = await self.cast.agent._engine()
         occasion = Occasion(self.deps, parent=self.group.node)
         for number, message in enumerate(self.case.messages, 1):
             run_id = self.run_id if number == len(self.case.messages) else f"{self.run_id}.earlier{number}"
             task = Task(message.prompt, run_id, runs[-1].id if runs else None, message.context, self.case.owner)
+            self._earlier = set(doubles.started)
             run, left = await engine.start(task, occasion), set[tuple[str | None, str]]()
-            while run.status == "waiting" and await in_thread(self._decide, run, stubs, left):
+            while run.status == "waiting" and await in_thread(self._decide, run, doubles.stubs, left):
                 run = await engine.resume(run.id, occasion)
             runs.append(run)
             if run.status != "done":
                 return
+
+    def _load(self, run_ids: list[str]) -> dict[str, Run[Any]]:
+        return {run.id: run for run_id in run_ids for run in runs_in(self.group.writer.store, run_id)}
+
+    def _inner_of_last_prompt(self) -> dict[str, str | None]:
+        return {run_id: call for run_id, call in self.inner.items() if run_id not in self._earlier}
 
     def _decide(self, run: Run[Any], stubs: Stubs, left: set[tuple[str | None, str]]) -> bool:
         """Whether any call was decided. Those that were not are added to `left`."""
@@ -96,15 +132,14 @@ class Attempt:
         return decided
 
     async def _call_off(self, tree: Tree) -> None:
-        """A trial that was left waiting would sit among real approvals, where someone might let it run."""
-        for run in tree.values():
+        """A run that was left waiting would sit among real approvals, where someone might let it run."""
+        pending = self.group.node.pending_below
+        # These may be maps and workflows, which are not in the tree.
+        tops = [run_id for run_id in list(pending) if f"{run_id}.".startswith(f"{self.run_id}.")]
+        for run in (await in_thread(self._load, tops) | dict(tree)).values():
             if run.status == "waiting":
                 await control.cancel(self.group.writer, run.id, _BY)
-                self.group.node.pending_below.pop(run.id, None)
-
-    def _rates_of(self, name: str) -> Rates | None:
-        rates: Rates | None = next((a._options["rates"] for a in self.cast.agents if a.name == name), None)
-        return rates
+                pending.pop(run.id, None)
 
     def _mishap(self, run: Run[Any]) -> str | None:
         """An ending that is not the agent's own doing."""
@@ -131,8 +166,8 @@ class Attempt:
             trial.notes.append("the rubric is not graded in a replay")
             return
         grader = grader_for(rubric, self.grader, self.cast.agent)
-        grader._writer = self.group.writer
-        engine, _ = await grader._engine()
+        with inside(self.group):
+            engine, _ = await grader._engine()
         task = Task([text_block(record_of(self.case, run, calls))], f"{self.run_id}.grade")
         graded = await engine.start(task, Occasion(parent=self.group.node))
         if graded.status != "done":

@@ -33,6 +33,8 @@ T = TypeVar("T")
 class Group:
     def __init__(self, node: Node) -> None:
         self.node, self.writer, self.run_id = node, node.journal.writer, node.journal.run_id
+        self.owner = node.journal.state.started.owner
+        self.is_trial = False  # Whether it is one trial's share of an eval.
         self.finish: Finish | None = None  # How it ends, unless it is halted or waits.
         self.keys = Keys(self.run_id)
         self.limits_for_each: Json = {}  # Dollars and seconds cap the whole. Turns and tokens are for each run.
@@ -77,6 +79,9 @@ async def open_group(
             started = journal.state.started
             if (started.kind, started.agent) != (kind, name):
                 raise Conflict(f"The id {run_id} belongs to the {started.kind} {started.agent!r}; use another.")
+            if owner not in (None, started.owner):  # One owner would get the other's steps, or repeat its effects.
+                whose = "another owner" if started.owner else "no owner"
+                raise Conflict(f"The {kind} {run_id} was begun for {whose}; use an id of its own for each owner.")
             if started.parent not in (None, above):  # It would bring that one's results, or slip out of its cap.
                 raise Conflict(f"The {kind} {run_id} is a part of {started.parent}; run it there, or use another id.")
             journal.record(Resumed(time.time(), whole))

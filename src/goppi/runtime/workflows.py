@@ -20,7 +20,9 @@ from goppi.core.values import decode, encode, well_formed
 from goppi.runtime import blocking
 from goppi.runtime.groups import Group, busy, in_background, open_group
 from goppi.runtime.matching import as_input, as_json
+from goppi.runtime.owners import current_owner
 from goppi.runtime.threads import call_user, in_thread
+from goppi.runtime.trial import current_trial
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run
@@ -57,6 +59,10 @@ class Workflow:
     def __enter__(self) -> Self:
         if self._active:
             raise SetupError(f"The workflow {self.id} is open already")
+        trial = current_trial()
+        if trial:
+            refuse_stragglers()  # A workflow that is opened after its trial has ended would go into the real store.
+        self._stored_id = trial.new_id(self.id) if trial else self.id
         self._outer, self._opened, self._active = current_workflow(), None, True
         self._context, self._token = copy_context(), _current.set(self)
         return self
@@ -99,7 +105,7 @@ class Workflow:
         """The workflow as a run: its status, its children, and their cost and pending calls."""
         if self._opened is None:
             raise SetupError(f"The workflow {self.id} has not run anything yet")
-        return load_run(self._opened.result().writer.store, self.id)
+        return load_run(self._opened.result().writer.store, self._stored_id)
 
     @property
     def cost(self) -> float:
@@ -115,7 +121,9 @@ class Workflow:
         choose = (lambda: writer_for(open_store(self._store))) if self._store else default
         outer = await self._outer.group(choose) if self._outer else None
         writer = outer.writer if outer else await in_thread(choose)
-        opening = open_group(writer, self.id, "workflow", "workflow", self._limits, outer.node if outer else None)
+        parent = outer.node if outer else None
+        owner = current_owner() or (outer.owner if outer else None)
+        opening = open_group(writer, self._stored_id, "workflow", "workflow", self._limits, parent, owner)
         self._stack.enter_context(busy(outer))
         self._group = await self._stack.enter_async_context(opening)
         return self._group
@@ -155,6 +163,21 @@ class Workflow:
         seconds = round(time.monotonic() - began, 4)
         await group.node.tell(Stepped(time.time(), key, well_formed(name), value, seconds), durable=True)
         return decode(encode(value))
+
+
+@contextmanager
+def inside(group: Group) -> Iterator[None]:
+    """Runs that start in this block belong to a group that is open already, as they would to a workflow."""
+    flow = Workflow(group.run_id)
+    flow._opened = concurrent.futures.Future()
+    flow._opened.set_result(group)
+    flow._active = True
+    outer = _current.set(flow)
+    try:
+        yield
+    finally:
+        flow._active = False
+        _current.reset(outer)
 
 
 def workflow(id: str, *, limits: Limits | None = None, store: str | os.PathLike[str] | None = None) -> Workflow:

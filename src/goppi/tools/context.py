@@ -1,11 +1,13 @@
 """What passes between a tool and its run, besides arguments and results."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 Deps = TypeVar("Deps", default=Any)
+evaluating: ContextVar[bool] = ContextVar("goppi_evaluating", default=False)
 
 
 @dataclass(frozen=True)
@@ -13,12 +15,14 @@ class Context(Generic[Deps]):
     """Given to a parameter of this type, which the model does not see.
 
     Pass `idempotency_key` to services that take one: it is the same whenever this call runs again.
+    `in_eval` is true in an eval, where a hook should leave out its own effects.
     """
 
     deps: Deps = field(repr=False)
     run_id: str
     idempotency_key: str = ""
     owner: str | None = None
+    in_eval: bool = field(default_factory=evaluating.get)
 
 
 class ToolError(Exception):
