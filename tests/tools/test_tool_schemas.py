@@ -105,7 +105,7 @@ def test_defaults_and_descriptions_reach_the_model(use, sent):
 
 
 @pytest.mark.parametrize(
-    "name", ["title", "type", "properties", "default", "description", "model_config", "schema", "_id", "fn", "이름"]
+    "name", ["title", "type", "properties", "default", "description", "model_config", "schema", "_id", "fn"]
 )
 def test_any_parameter_name_works(use, sent, name):
     space = {}

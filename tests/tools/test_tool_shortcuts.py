@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from goppi import SetupError, Tool
 from goppi.core.values import encode
-from goppi.tools import results, signatures
+from goppi.tools import data, results, signatures
 from goppi.tools.context import InvalidArguments
 from goppi.tools.metaschema import is_surely_valid
 
@@ -70,5 +70,5 @@ ODD = [1.5, datetime.date(2031, 5, 4), namedtuple("P", "x")(1), "\ud800", {"\ud8
 def test_rows_read_the_same_whatever_one_of_them_holds(odd, monkeypatch):
     rows = [{"note": "고객", "tags": ("a",)}, {"deep": [odd]}]
     quick = results.result_content(rows)
-    monkeypatch.setattr(results, "_is_ordinary", lambda _: False)
+    monkeypatch.setattr(data, "_is_ordinary", lambda _: False)
     assert quick == results.result_content(rows)

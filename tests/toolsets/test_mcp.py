@@ -118,7 +118,7 @@ def test_a_prefix_keeps_two_servers_apart(scripted, connect):
 
 def test_a_schema_that_the_api_would_refuse_is_usable(scripted, connect):
     (tool,) = toolset = connect(only=["either"])
-    top, order = tool.input_schema["properties"]
+    top, order = tool.wire_schema["properties"]
     agent, model = scripted([call("either", {top: 3, order: "A"}), "Done"], tools=[toolset])
     agent.run("Go")
     assert json.loads(results(model.requests[1])[0]) == ["either", {"$top": 3, "주문": "A"}]
@@ -166,6 +166,7 @@ def test_hangul_in_results_and_errors_is_literal(scripted, connect):
         ({"content": [text("hi")], "structuredContent": {"result": "hi"}}, "hi"),
         ({"content": [text("1 row")], "structuredContent": {"rows": [7]}}, [text("1 row"), text('{"rows":[7]}')]),
         ({"content": [{"type": "resource", "resource": {"uri": "note://1", "text": "hi"}}]}, "note://1:\nhi"),
+        ({"content": [text("hi")], "structuredContent": {"content": [text("hi")]}}, "hi"),
         ({"content": [IMAGE | {"data": "AAAA"}]}, "[Left out: image/png. An image must be PNG, JPEG, GIF or WebP]"),
         (
             {"content": [{"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}]},
@@ -182,6 +183,48 @@ def test_an_image_reaches_the_model_as_an_image(scripted, connect):
     agent.run("Go")
     source = {"type": "base64", "media_type": "image/png", "data": IMAGE["data"]}
     assert model.requests[1].results[0]["content"] == [text("Here"), {"type": "image", "source": source}]
+
+
+def test_an_image_that_the_server_repeats_as_data_goes_once(connect):
+    toolset, data = connect(), {"title": "Home", "shot": f"data:image/png;base64,{IMAGE['data']}"}
+    mirrored = use(toolset, "reply", content=[IMAGE], structuredContent={"content": [IMAGE]})
+    assert mirrored.block["source"]["data"] == IMAGE["data"]
+    for content in ([IMAGE], [IMAGE, text(json.dumps(data))]):
+        image, words = use(toolset, "reply", content=content, structuredContent=data)
+        assert image.block == mirrored.block
+        assert json.loads(words["text"]) == {"title": "Home", "shot": "data:image/png;base64,(attached)"}
+
+
+@pytest.fixture(params=["stdio", "text/event-stream", "application/json"])
+def each_transport(request, connect, http):
+    http.kind = request.param
+    return connect() if request.param == "stdio" else connect(url=http.url, headers=TOKEN)
+
+
+@pytest.mark.parametrize("compresses", [False, True])
+def test_text_that_was_cut_inside_an_emoji_arrives(each_transport, http, compresses):
+    http.compresses = compresses
+    assert use(each_transport, "cut") == "앞 \ufffd 😀 \\ud83d \ufffd"
+
+
+def test_a_message_with_no_end_is_given_up_and_the_next_call_works(each_transport):
+    with pytest.raises(OutcomeUnknown, match="limit"):
+        use(each_transport, "flood", piece="x")
+    assert pid_of(each_transport)
+
+
+@pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
+def test_an_http_message_of_endless_lines_is_given_up(connect, http, kind):
+    http.kind = kind
+    with pytest.raises(OutcomeUnknown, match="limit"):
+        use(connect(url=http.url, headers=TOKEN), "flood", piece="data: " + "x" * 500 + "\n")
+
+
+@pytest.mark.parametrize(
+    ("paging", "names"), [("goes on", ["first", "second"]), ("starts again", ["first"]), ("refuses", ["first"])]
+)
+def test_all_tools_are_listed_whatever_an_empty_cursor_means(connect, paging, names):
+    assert [tool.name for tool in connect(env={"PAGING": paging})] == names
 
 
 @pytest.mark.parametrize(("effect", "outcome"), [("read", "error"), ("write", "unknown")])
@@ -327,6 +370,7 @@ def test_over_http_only_a_call_that_may_have_arrived_is_unknown(connect, http):
         ({"command": ["no-such-server"]}, "no-such-server.*No such file"),
         ({"command": [sys.executable, "-c", "exit('GITHUB_TOKEN is not set')"]}, "GITHUB_TOKEN is not set"),
         ({"command": [sys.executable, "-c", "open(0).read()"], "connect_timeout": 0.2}, "no answer in 0.2 s"),
+        ({"command": [sys.executable, "-c", "print('x' * 2**27, end='')"]}, "over the limit of 64 MB"),
         ({"command": [*PLAIN, "--endless"]}, "past 1000 pages"),
         ({"effects": {"tickets.gte": "irreversible"}}, "has no tool tickets.gte"),
         ({"only": ["abuot"]}, "has no tool abuot"),

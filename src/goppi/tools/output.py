@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from goppi.tools.results import error_content
 from goppi.tools.signatures import without_titles
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.validation import NoJsonForm, TypeValidator
+from goppi.tools.wire import with_required_tags, without_definitions
 
 _FENCED = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
 
@@ -25,10 +27,13 @@ class OutputType:
             self._validator = TypeValidator(kind)
         except NoJsonForm as why:
             raise SetupError(f"output={kind!r} has no JSON form: {why}") from None
-        self.schema: Json = without_titles(self._validator.schema)
+        self.schema: Json = with_required_tags(without_titles(self._validator.schema))
         self.strict: StrictSchema | None = None
         with suppress(NotStrict):  # Then the system prompt carries the schema.
             self.strict = strict_schema(self.schema)
+        if self.strict and self.schema.get("type") != "object":
+            # The API refuses `$defs` beside `anyOf`, and is known to take them only in an object.
+            self.strict = replace(self.strict, schema=without_definitions(self.strict.schema))
 
     def parse(self, text: str) -> Any:
         fenced = _FENCED.fullmatch(text)

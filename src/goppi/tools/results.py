@@ -3,33 +3,23 @@
 import base64
 import inspect
 import io
-import itertools
-import json
 import os
 import re
-from collections.abc import Iterator, MappingView
+from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date, datetime
-from decimal import Decimal
-from typing import Any, TypeAlias, cast
-from uuid import UUID
-
-import msgspec
+from typing import Any, TypeAlias
 
 from goppi.core import notes
 from goppi.core.errors import SetupError
 from goppi.core.values import Content, Json, encode, sendable, text_block, well_formed
 from goppi.tools.context import ToolError
+from goppi.tools.data import Media, as_json, few_enough, listed, load_rows, unescape_json
 
 MAX_TEXT_CHARACTERS = 100_000_000
-MAX_ITEMS = 1_000_000  # Of a lazy result, which may have no end.
 MAX_ERROR_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 32 * 2**20  # The runtime shrinks an image that the API would refuse.
 MAX_DOCUMENT_BYTES = 24 * 2**20
 _IMAGE_TYPES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF8[79]a": "gif", b"RIFF....WEBP": "webp"}
-_OPENS_JSON = re.compile(r"\s*[{[]")
-_SCALARS = {str, int, float, bool, type(None), date, datetime, Decimal, UUID}
-_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 # The fields that a block must have, and those that it may. A dict with any other is data.
 _BLOCK_FIELDS = {
     "text": ({"text"}, {"citations"}),
@@ -48,11 +38,7 @@ _SOURCE_FIELDS = {
 Source: TypeAlias = bytes | str | os.PathLike[str]
 
 
-class _Media:
-    block: Json
-
-
-class Image(_Media):
+class Image(Media):
     """A PNG, JPEG, GIF or WebP image for a prompt or a result: its bytes, its path or its URL."""
 
     def __init__(self, source: Source) -> None:
@@ -65,7 +51,7 @@ class Image(_Media):
         self.block = {"type": "image", "source": _base64(data, f"image/{kind}")}
 
 
-class Document(_Media):
+class Document(Media):
     """A PDF or a UTF-8 text for a prompt or a result: its bytes, its path, or the URL of a PDF."""
 
     def __init__(self, source: Source, *, title: str | None = None) -> None:
@@ -111,7 +97,7 @@ def _base64(data: bytes, media_type: str) -> Json:
 def prompt_blocks(prompt: Any) -> list[Json]:
     blocks = []
     for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
-        block = text_block(part) if isinstance(part, str) else part.block if isinstance(part, _Media) else part
+        block = text_block(part) if isinstance(part, str) else part.block if isinstance(part, Media) else part
         if not isinstance(block, dict) or not isinstance(block.get("type"), str) or not _has_its_fields(block):
             raise SetupError(f"A prompt is text, or a list of text, Image, Document and content blocks: {part!r:.100}")
         blocks.append(block)
@@ -131,24 +117,18 @@ def drained(value: Any) -> Any:
     if isinstance(value, io.RawIOBase | io.BufferedIOBase | io.TextIOBase):
         with value:
             return value.read(MAX_TEXT_CHARACTERS + 1)  # Past every limit, so a cut one is refused.
-    return _few_enough(list(itertools.islice(value, MAX_ITEMS + 1))) if isinstance(value, Iterator) else value
+    return listed(value) if isinstance(value, Iterator) else value
 
 
 async def adrained(value: Any) -> Any:
     if inspect.isawaitable(value):
         value = await value
     if not inspect.isasyncgen(value):
-        return drained(value)
+        return load_rows(drained(value))
     items = []
     async for item in value:
         items.append(item)
-        _few_enough(items)
-    return items
-
-
-def _few_enough(items: list[Any]) -> list[Any]:
-    if len(items) > MAX_ITEMS:
-        raise ToolError(f"The call ran, but its result has over {MAX_ITEMS:,} items; ask for less")
+        few_enough(items)
     return items
 
 
@@ -165,7 +145,7 @@ def result_content(value: Any) -> Content:
         return _text(value)
     parts = value if isinstance(value, list | tuple) else [value]
     suspects = (part for part in parts if type(part) is not dict or "type" in part)
-    has_media = any(isinstance(part, _Media) or (_is_block(part) and part["type"] != "text") for part in suspects)
+    has_media = any(isinstance(part, Media) or (_is_block(part) and part["type"] != "text") for part in suspects)
     if has_media or (parts is value and parts and all(map(_is_block, parts))):
         blocks = sendable([_block(part) for part in parts])
         if len({block["type"] == "tool_reference" for block in blocks}) > 1:
@@ -173,7 +153,7 @@ def result_content(value: Any) -> Content:
         if not all(isinstance(part, Image | str) for part in parts):
             encode(blocks)  # Raises here, where it costs one result and not the run.
         return blocks or notes.NO_OUTPUT
-    return notes.NO_OUTPUT if value is None else _text(_as_json(value))
+    return notes.NO_OUTPUT if value is None else _text(as_json(value))
 
 
 def error_content(error: BaseException) -> str:
@@ -182,8 +162,11 @@ def error_content(error: BaseException) -> str:
         return "\n".join(map(error_content, error.exceptions))[:MAX_ERROR_CHARACTERS]
     for_the_model = isinstance(error, ToolError) or type(error).__name__ == "ToolError"  # Or the SDK's.
     is_data = len(error.args) == 1 and isinstance(error.args[0], dict | list)
-    message = _as_json(error.args[0]) if is_data else str(error)
-    message = well_formed(_unescape_json(message)[:MAX_ERROR_CHARACTERS]).strip()
+    message = str(error)
+    if is_data:
+        with suppress(Exception):  # The error itself must reach the model, whatever it holds.
+            message = as_json(error.args[0])
+    message = well_formed(unescape_json(message)[:MAX_ERROR_CHARACTERS]).strip()
     return message if for_the_model and message else f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
@@ -207,10 +190,10 @@ def _is_block(value: Any) -> bool:
 
 
 def _block(part: Any) -> Json:
-    if isinstance(part, _Media):
+    if isinstance(part, Media):
         return part.block
     if not _is_block(part):
-        return text_block(_text(part if isinstance(part, str) else _as_json(part)))
+        return text_block(_text(part if isinstance(part, str) else as_json(part)))
     block: Json = part
     return block | {"text": _text(block["text"])} if block["type"] == "text" and block["text"].strip() else block
 
@@ -218,75 +201,4 @@ def _block(part: Any) -> Json:
 def _text(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise ToolError(f"its {len(text):,} characters are over the limit of {MAX_TEXT_CHARACTERS:,}; ask for less")
-    return notes.NO_OUTPUT if not text or text.isspace() else well_formed(_unescape_json(text))
-
-
-def _unescape_json(text: str) -> str:
-    """Escapes cost several times the tokens. Only they change, so numbers and layout stay exact."""
-    if not ("\\" in text and _OPENS_JSON.match(text) and "\\u" in text):
-        return text
-    try:
-        json.loads(text, parse_int=str)
-    except (ValueError, RecursionError):
-        return text
-    return _ESCAPES.sub(lambda run: json.dumps(json.loads(f'"{run[0]}"'), ensure_ascii=False)[1:-1], text)
-
-
-def _as_json(value: Any) -> str:
-    from pydantic_core import PydanticSerializationError, to_json
-
-    def dump(data: Any) -> str:
-        return to_json(_plain(data), fallback=lambda unknown: _plain(_stand_in(unknown))).decode()
-
-    try:
-        with suppress(PydanticSerializationError):  # Most data is fit as it is, unless a string holds escaped JSON.
-            if _is_ordinary(value) and "\\\\u" not in (text := to_json(value).decode()):
-                return text
-        try:
-            return dump(value)
-        except PydanticSerializationError:  # Ill-formed text inside a model or a dataclass.
-            from pydantic import TypeAdapter
-
-            return dump(TypeAdapter(Any).dump_python(value))
-    except RecursionError:
-        raise ToolError("it contains itself, or is nested too deeply") from None
-
-
-def _is_ordinary(value: Any) -> bool:
-    """Whether it is only dicts, lists and tuples of scalars: no named tuple, and nothing that can be read only once."""
-    if type(value) not in (dict, list, tuple):
-        return False
-    for item in value.values() if type(value) is dict else value:
-        if type(item) not in _SCALARS and not _is_ordinary(item):
-            return False
-    return True
-
-
-def _plain(value: Any) -> Any:
-    """Without what pydantic would refuse (ill-formed text) or lose (a named tuple's names)."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    if isinstance(value, str):
-        return well_formed(_unescape_json(value))
-    if hasattr(type(value), "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {_plain(key) if isinstance(key, str | bytes) else key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _stand_in(unknown: Any) -> Any:
-    """For a value with no JSON form of its own."""
-    kind = type(unknown)
-    if isinstance(unknown, _Media):
-        raise ToolError(f"return the {kind.__name__} alone or in a flat list, not inside other data")
-    if isinstance(unknown, msgspec.Struct):
-        return msgspec.structs.asdict(unknown)
-    if hasattr(kind, "keys"):  # Such as a sqlite3.Row.
-        return dict(unknown)
-    if hasattr(kind, "tolist"):  # Arrays, whose text leaves items out.
-        return unknown.tolist()
-    if isinstance(unknown, MappingView | range):
-        return drained(iter(cast(Any, unknown)))
-    # An address tells the model nothing, and would make equal results look different.
-    return re.sub(r" at 0x[0-9a-fA-F]+>$", ">", str(unknown))
+    return notes.NO_OUTPUT if not text or text.isspace() else well_formed(unescape_json(text))

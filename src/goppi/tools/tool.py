@@ -4,15 +4,18 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
 from goppi.tools.context import Context, InvalidArguments
+from goppi.tools.data import load_rows
 from goppi.tools.results import adrained, drained
 from goppi.tools.signatures import bound_keywords, check_fit, context_parameter, name_of, needs_instance, read_signature
 from goppi.tools.strict import map_schemas
 from goppi.tools.validation import SchemaValidator, TypeValidator
+from goppi.tools.wire import wire_names, with_nulls, with_required_tags, with_wire_names
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -103,13 +106,14 @@ class Tool(Generic[P, R]):
         else:
             self.description = description or ""
             self.input_schema = {"type": "object", **input_schema}
-            self._validator = SchemaValidator(self.input_schema)
-            self._validator.check_schema(f"Tool {self.name}")
+            SchemaValidator(self.input_schema).check_schema(f"Tool {self.name}")
+            self._validator = SchemaValidator(with_nulls(self.input_schema))
             if self.input_schema["type"] != "object" or self.input_schema.keys() & {"oneOf", "anyOf", "allOf"}:
                 raise SetupError(f"Tool {self.name}: the API takes only a plain object at the top of a schema")
             check_fit(fn, self.input_schema, self.name)
             self._context_parameter, self._defaults = context_parameter(fn), {}
         self._bound = bound_keywords(fn)
+        self._real_names = {wire: real for real, wire in wire_names(self.input_schema).items()}
 
     @staticmethod
     def from_definitions(
@@ -130,7 +134,9 @@ class Tool(Generic[P, R]):
         """The function as a run calls it. A lazy result is read here: in the tool's own thread and time."""
         function: Callable[..., Any] = self.function
         value = function(**arguments)
-        return adrained(value) if inspect.isawaitable(value) or inspect.isasyncgen(value) else drained(value)
+        if inspect.isawaitable(value) or inspect.isasyncgen(value):
+            return adrained(value)
+        return load_rows(drained(value))
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
         """A decorated method is a tool of its instance."""
@@ -152,8 +158,21 @@ class Tool(Generic[P, R]):
     def schema_digest(self) -> str:
         return digest(shape_of(self.input_schema))
 
+    @cached_property
+    def wire_schema(self) -> Json:
+        """`input_schema` as the API is sent it, unless the tool is strict."""
+        return with_wire_names(with_required_tags(with_nulls(self.input_schema)))
+
+    def with_real_names(self, input: Json) -> Json:
+        """A call's input under the names of `input_schema`. Real names stay, so it is safe to do this twice."""
+        if not self._real_names:
+            return input
+        # If a model gives both names of one parameter, the made-up one stays, and `validate` refuses it.
+        renamed = {wire: real for wire, real in self._real_names.items() if real not in input}
+        return {renamed.get(name, name): value for name, value in input.items()}
+
     def for_input(self, input: Json) -> "Tool[P, R]":
-        if not (self._reads and self._reads(input)):
+        if not (self._reads and self._reads(self.with_real_names(input))):
             return self
         reading = copy.copy(self)
         reading.effect = "read"
@@ -163,10 +182,13 @@ class Tool(Generic[P, R]):
         if self.is_built_in:
             return {"name": self.name, **self.extra}
         described = {"description": self.description} if self.description else {}
-        return {"name": self.name, **described, "input_schema": self.input_schema, **self.extra}
+        return {"name": self.name, **described, "input_schema": self.wire_schema, **self.extra}
 
     def validate(self, input: Json) -> dict[str, Any]:
         """The function's arguments, as its own copy. Raises `InvalidArguments`."""
+        input = self.with_real_names(input)
+        if self._real_names and (twice := self._real_names.keys() & input.keys()):
+            raise InvalidArguments(f"{min(twice)} is {self._real_names[min(twice)]}; give it once")
         if fixed := self._bound & input.keys():  # `**kwargs` would let them through.
             raise InvalidArguments(f"{min(fixed)}: Extra inputs are not permitted")
         arguments: dict[str, Any] = self._validator.validate(encode(input))

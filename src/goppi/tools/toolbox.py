@@ -1,6 +1,7 @@
 """An agent's tools together: which of them are loaded, and which the request's limits allow to be strict."""
 
 import logging
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ log = logging.getLogger("goppi")
 MOST_DEFERRED = 10_000
 _SAMPLE_PAYS = 5
 _RISK = {"irreversible": 0, "write": 1, "read": 2}
+# The API defines these tools, but leaves it to the client to run them.
+_RUN_BY_THE_CLIENT = re.compile(r"(bash|text_editor|memory|computer|browser|wait)(?P<family>_toolset)?_\d{8}")
 
 
 class Toolbox:
@@ -70,7 +73,7 @@ class Toolbox:
             try:
                 if set(tool.extra.get("allowed_callers", ())) - {"direct"}:
                     raise NotStrict("code execution may call it")
-                form = strict_schema(tool.input_schema)
+                form = strict_schema(tool.wire_schema)
             except NotStrict as why:
                 if tool.strict:
                     raise SetupError(f"Tool {tool.name} cannot be strict: {why}") from None
@@ -113,10 +116,7 @@ def _connects(source: object) -> bool:
 
 def _gathered(source: Any) -> Any:
     if isinstance(source, dict):
-        if source.get("type", "custom") == "custom":
-            raise SetupError(
-                f"Tool {source.get('name')} has no function; use Tool.from_definitions(definitions, executor)"
-            )
+        _check_server_tool(source)
         return source
     if isinstance(source, Iterable):  # A toolset.
         return source if _connects(source) else gather(source)
@@ -124,6 +124,23 @@ def _gathered(source: Any) -> Any:
     if needs_instance(tool.function):
         raise SetupError(f"Tool {tool.name} is a method; take it from an instance, not from the class")
     return tool
+
+
+def _check_server_tool(definition: Json) -> None:
+    """A bare dict has no function, so it must be a tool that the API runs."""
+    kind = str(definition.get("type") or "custom")
+    name = definition.get("name", kind)
+    client_side = _RUN_BY_THE_CLIENT.fullmatch(kind)
+    if client_side and client_side["family"]:
+        raise SetupError(f"The API does not run {kind}, and goppi cannot either; give its tools as functions")
+    if client_side:
+        ready_made = ", or use goppi.toolsets.Memory(folder)" if kind.startswith("memory") else ""
+        raise SetupError(
+            f"The API does not run the tool {name} ({kind}), so give it a function: "
+            f"Tool.from_definitions([definition], executor), which calls executor(name, input){ready_made}"
+        )
+    if kind in ("custom", "function") or "input_schema" in definition:
+        raise SetupError(f"Tool {name} has no function; use Tool.from_definitions(definitions, executor)")
 
 
 def _flatten(gathered: Iterable[Any]) -> Iterator[Tool[..., Any] | Json]:

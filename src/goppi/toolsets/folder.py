@@ -36,8 +36,8 @@ _LOGINS = (
 )
 # Names of files and folders, in any case and at any depth.
 HIDDEN = (*_SETTINGS, *_KEYS, *_LOGINS, ".goppi*")
-_TEMPLATE = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist)(\.(env|json|ya?ml|toml|ini|tfvars))?$", re.I)
-_BACKUP = re.compile(r"(~|\.(bak|backup|old|orig))$", re.IGNORECASE)
+_TEMPLATE = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist)(\.(env|json|ya?ml|toml|ini|tfvars))?$")
+_BACKUP = re.compile(r"(~|\.(bak|backup|old|orig))$")
 _SOURCE_SUFFIXES = (".py", ".go", ".js", ".ts", ".tsx", ".java", ".kt", ".rs", ".rb", ".cs", ".php")
 # A model types a plain space or apostrophe where macOS, for one, saves these in the name of a screenshot.
 _LOOKALIKES = str.maketrans(
@@ -71,17 +71,26 @@ class Hidden:
         self._others = _any_of(name for name in names if name not in _SETTINGS)
 
     def __call__(self, path: str) -> bool:
-        name = as_typed(os.path.basename(path))
+        name = as_typed(os.path.basename(path)).lower()
         for spelling in {name, _BACKUP.sub("", name)}:
-            if self._others.match(spelling):
+            if self._others(spelling):
                 return True
-            if self._settings.match(spelling) and not (_TEMPLATE.search(spelling) or _is_source_folder(path)):
+            if self._settings(spelling) and not (_TEMPLATE.search(spelling) or _is_source_folder(path)):
                 return True
         return _is_store(_BESIDE_A_STORE.sub("", path))
 
 
-def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(fnmatch.translate(as_typed(pattern)) for pattern in patterns) or "$^", re.IGNORECASE)
+def _any_of(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """A test for a name in lower case. It runs on every file, so all the endings share one quick search."""
+    starts, endings = ["(?!)"], []
+    for pattern in patterns:
+        pattern = as_typed(pattern).lower()
+        if pattern.startswith("*"):
+            endings.append(fnmatch.translate(pattern[1:]))
+        else:
+            starts.append(fnmatch.translate(pattern))
+    match, search = re.compile("|".join(starts)).match, re.compile("|".join(endings) or "(?!)").search
+    return lambda name: bool(match(name) or search(name))
 
 
 def _is_source_folder(path: str) -> bool:

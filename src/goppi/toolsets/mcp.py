@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect
 from goppi.tools.tool import Tool
-from goppi.toolsets.mcp_definitions import LEGAL_PREFIX, acceptable_schema, tool_name
+from goppi.toolsets.mcp_definitions import LEGAL_PREFIX, ServerTool, tool_name
 from goppi.toolsets.mcp_link import Link, Server
 
 if TYPE_CHECKING:
@@ -103,22 +103,20 @@ class MCP:
     def _tool(self, listed: "mcp_types.Tool") -> Tool[..., Any]:
         from goppi.toolsets.mcp_results import read_result
 
-        schema, server_keys = acceptable_schema(listed.input_schema)
         link = self._link
 
-        async def call(**input: Any) -> Any:
-            arguments = {server_keys.get(key, key): value for key, value in input.items()}
+        async def call(**arguments: Any) -> Any:
             return read_result(await link.call(listed.name, arguments))
 
         effect = self._effects.get(listed.name, self._effect_of_all)
         idempotent = False
         if self._trust_hints and not effect:
             effect, idempotent = _hinted(listed.annotations)
-        return Tool(
+        return ServerTool(
             call,
+            listed.input_schema,
             name=tool_name(self._prefix, listed.name),
             description=listed.description or listed.title,
-            input_schema=schema,
             effect=effect,
             idempotent=idempotent,
             timeout=None,  # The link keeps the time: only it knows whether a call was sent.

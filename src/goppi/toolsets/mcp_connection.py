@@ -23,6 +23,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from goppi.core.values import Json
 from goppi.tools.context import OutcomeUnknown, ToolError
 from goppi.toolsets.mcp_link import NotSent, Server
+from goppi.toolsets.mcp_reading import on_too_long
 from goppi.toolsets.mcp_transports import BadStatus, ServerLog, open_transport
 
 log = logging.getLogger("goppi")
@@ -45,6 +46,7 @@ class Connection:
         self._handover = threading.Lock()
         self._calls: set[concurrent.futures.Future[Any]] = set()
         self._may_be_stuck = self._retired = False
+        self._faults: list[Exception] = []  # Why we stopped reading the server's output, if we did.
         self._log = ServerLog(server.label)
         self._finalizer = weakref.finalize(owner, self.stop)
         self._thread = threading.Thread(target=self._run, name="goppi-mcp", daemon=True)
@@ -93,11 +95,13 @@ class Connection:
 
     async def _serve(self) -> None:
         reason = "it was closed"
+        if self._server.command:  # Over HTTP, the error reaches the one call that it concerns.
+            on_too_long.set(self._faults.append)
         try:
             await self._hold()
         except (Exception, asyncio.CancelledError) as error:
             log.debug("The connection to MCP server %s failed", self._server.label, exc_info=True)
-            reason = _explain(error)
+            reason = _explain(self._faults[0] if self._faults else error)
         with self._handover:
             self._stopping = True
             calls = self._calls.copy()
@@ -127,13 +131,22 @@ class Connection:
             self.stop()
 
     async def _list_tools(self) -> list[types.Tool]:
-        tools: list[types.Tool] = []
+        tools: dict[str, types.Tool] = {}
         cursor = None
         for _ in range(_MOST_PAGES):
-            page = await self._client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
-                return tools
+            try:
+                page = await self._client.list_tools(cursor=cursor)
+            except MCPError as error:
+                if cursor != "" or _is_cut_off(error):
+                    raise
+                return list(tools.values())
+            known = len(tools)
+            tools |= {tool.name: tool for tool in page.tools}
+            # In the protocol, an empty cursor is a cursor. But some servers mean the end by it, and then
+            # they refuse it, or send the first page again.
+            if page.next_cursor is None or (cursor == "" and len(tools) == known):
+                return list(tools.values())
+            cursor = page.next_cursor
         raise ValueError(f"its list of tools goes on past {_MOST_PAGES} pages")
 
     async def _call(self, name: str, arguments: Json) -> types.CallToolResult:
@@ -171,7 +184,8 @@ class Connection:
             return ToolError(f"Not run: cannot use the MCP server {self._server.label}: {_explain(error)}")
         if isinstance(error, MCPError) and error.code != types.PARSE_ERROR and not _is_cut_off(error):
             return ToolError(f"The MCP server answered with error {error.code}: {error.message}")
-        return OutcomeUnknown(f"The MCP server gave no answer that could be read: {_explain(error)}.")
+        reason = _explain(self._faults[0] if self._faults else error)
+        return OutcomeUnknown(f"The MCP server gave no answer that could be read: {reason}.")
 
 
 def _is_cut_off(error: MCPError) -> bool:

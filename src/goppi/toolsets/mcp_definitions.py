@@ -1,27 +1,40 @@
 """An MCP tool's name and schema, in a form that the API accepts. The server still checks its own rules."""
 
 import copy
-import hashlib
 import re
+from collections.abc import Callable
 from typing import Any
 
-from goppi.core.values import Json, encode
+from goppi.core.values import Json, digest, encode
 from goppi.tools.strict import map_schemas
+from goppi.tools.tool import Tool, shape_of
+from goppi.tools.wire import legal_name, with_wire_names
 
 LEGAL_PREFIX = re.compile(r"[a-zA-Z0-9_-]{0,32}")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 
 
 def tool_name(prefix: str, name: str) -> str:
-    return _legal(prefix + name, "a-zA-Z0-9_-", 128)
+    return legal_name(prefix + name, "a-zA-Z0-9_-", 128)
 
 
-def _legal(name: str, alphabet: str, length: int) -> str:
-    """A changed name ends in a digest of the original. So it is distinct, and does not depend on its neighbours."""
-    if re.fullmatch(f"[{alphabet}]{{1,{length}}}", name):
-        return name
-    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-    return f"{re.sub(f'[^{alphabet}]+', '_', name)[: length - 9]}_{mark}"
+class ServerTool(Tool[..., Any]):
+    """The server judges its own formats and patterns. It is often more lenient than they say, as Notion is with ids."""
+
+    def __init__(self, fn: Callable[..., Any], listed_schema: Json, **options: Any) -> None:
+        self._listed_schema = acceptable_schema(listed_schema)
+        super().__init__(fn, input_schema=map_schemas(self._listed_schema, _with_text_rules_as_advice), **options)
+
+    @property
+    def schema_digest(self) -> str:
+        """With the formats and patterns, since a change to one may change what a waiting call means."""
+        return digest(shape_of(with_wire_names(self._listed_schema)))
+
+
+def _with_text_rules_as_advice(node: Json) -> Json:
+    if rules := {key: node.pop(key) for key in ("format", "pattern") if key in node}:
+        node["description"] = f"{node.get('description', '')} {encode(rules).decode()}".lstrip()
+    return node
 
 
 def mend_listing(result: Json) -> None:
@@ -32,27 +45,13 @@ def mend_listing(result: Json) -> None:
             tool["inputSchema"] = _without_invalid_keywords(tool.get("inputSchema") or {}) | {"type": "object"}
 
 
-def acceptable_schema(original: Json) -> tuple[Json, dict[str, str]]:
-    """The schema, and the server's key for each parameter that had to be renamed."""
+def acceptable_schema(original: Json) -> Json:
     valid = _without_invalid_keywords(original)
     valid = map_schemas(valid, lambda node: _without_lost_reference(node, valid))
     schema: Json = _flattened(valid, valid, ()) | {"type": "object"}
-    properties = schema.get("properties", {})
-    keys = {key: _legal(key, "a-zA-Z0-9_.-", 64) for key in properties}
-    schema["properties"] = {
-        keys[key]: value if keys[key] == key else _titled(value, key) for key, value in properties.items()
-    }
-    if "required" in schema:
-        schema["required"] = [keys.get(key, key) for key in schema["required"]]
-    # Flattening and renaming may have moved what a reference points to.
-    schema = map_schemas(schema, lambda node: _without_lost_reference(node, schema))
-    return schema, {legal: key for key, legal in keys.items() if legal != key}
-
-
-def _titled(schema: Json | bool, key: str) -> Json | bool:
-    if isinstance(schema, bool):
-        return schema
-    return schema | {"description": f"{key}: {schema.get('description', '')}".removesuffix(": ")}
+    schema.setdefault("properties", {})
+    # Flattening may have moved what a reference points to.
+    return map_schemas(schema, lambda node: _without_lost_reference(node, schema))
 
 
 def _without_invalid_keywords(original: Json) -> Json:

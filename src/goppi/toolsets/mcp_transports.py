@@ -16,9 +16,9 @@ from mcp_types import JSONRPCResponse
 
 from goppi.toolsets.mcp_definitions import mend_listing
 from goppi.toolsets.mcp_link import Server
+from goppi.toolsets.mcp_reading import ENCODING, MAX_MESSAGE_BYTES, read_with_care
 
 log = logging.getLogger("goppi")
-_MAX_EVENT_BYTES = 64 * 2**20  # The default of 1 MB is less than a screenshot.
 _LONGEST_LINE = 1000
 
 
@@ -69,15 +69,17 @@ async def open_transport(server: Server, errors: ServerLog, on_end: Callable[[],
                 headers=server.headers,
                 timeout=httpx2.Timeout(None, connect=server.connect_timeout),
                 limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-                event_hooks={"response": [_check_status]},
+                event_hooks={"response": [_check_status, read_with_care]},
             )
             stack.push_async_callback(_close, http)
             transport = streamable_http_client(
-                server.url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+                server.url, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
             )
         else:
             program, *arguments = server.command
-            parameters = StdioServerParameters(command=program, args=arguments, env=server.env, cwd=server.cwd)
+            parameters = StdioServerParameters(
+                command=program, args=arguments, env=server.env, cwd=server.cwd, encoding=ENCODING
+            )
             transport = stdio_client(parameters, stack.enter_context(errors.open()))
         incoming, outgoing = await stack.enter_async_context(transport)
         relay, relayed = anyio.create_memory_object_stream[Any](0)

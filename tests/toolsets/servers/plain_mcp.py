@@ -3,21 +3,24 @@
 It speaks over stdio, or over HTTP through `http_server`. It notes each call in calls.log.
 """
 
+import gzip
 import json
 import os
 import sys
 import threading
 import time
 import uuid
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+EVENTS = "text/event-stream"
 ANYTHING = {"type": "object"}
 TOOLS = [
     {"name": "tickets.get", "annotations": {"readOnlyHint": True}},
     {"name": "tickets/get", "annotations": {"destructiveHint": True}},
     {"name": "tickets_get", "annotations": {"idempotentHint": True, "destructiveHint": False}},
     {"name": "조회", "annotations": {"readOnlyHint": False}},
-    *({"name": name} for name in ["x" * 200, "reply", "about", "die", "ignore", "freeze", "refuse"]),
+    *({"name": name} for name in ["x" * 200, "reply", "about", "die", "ignore", "freeze", "refuse", "cut", "flood"]),
     {"name": "sloppy", "inputSchema": {"properties": [], "required": None}, "outputSchema": []},
     {
         "name": "either",
@@ -32,11 +35,26 @@ TOOLS = [
 ]
 
 
+class Flood(Exception):
+    """Holds what to send again and again, in place of an answer."""
+
+
+def page(paging, cursor):
+    """Three ways to use an empty cursor."""
+    if cursor is not None and paging == "refuses":
+        return {"error": {"code": -32602, "message": "Invalid cursor"}}
+    if cursor is not None and paging == "goes on":
+        return {"result": {"tools": [{"name": "second", "inputSchema": ANYTHING}]}}
+    return {"result": {"tools": [{"name": "first", "inputSchema": ANYTHING}], "nextCursor": ""}}
+
+
 def answer(message):
     method, params = message["method"], message.get("params", {})
     if method == "initialize":
         info = {"name": "plain", "version": "1"}
         return {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}}
+    if method == "tools/list" and (paging := os.environ.get("PAGING")):
+        return page(paging, params.get("cursor"))
     if method == "tools/list":
         start = int(params.get("cursor", 0))
         more = {"nextCursor": str(start + 5)} if start + 5 < len(TOOLS) or "--endless" in sys.argv else {}
@@ -54,6 +72,10 @@ def answer(message):
         return None
     if name == "refuse":
         return {"error": {"code": -32000, "message": "권한 없음"}}
+    if name == "cut":  # Half an emoji as JavaScript leaves it, a whole one, an escape's look-alike, and cut bytes.
+        return {"result": {"content": [{"type": "text", "text": "앞 \ud83d 😀 \\ud83d CUT_BYTES"}]}}
+    if name == "flood":
+        raise Flood(arguments["piece"].encode() * 2**16)
     if name == "reply":
         return {"result": {"content": [], **arguments}}
     data = {"pid": os.getpid(), "env": dict(os.environ)} if name == "about" else [name, arguments]
@@ -62,7 +84,7 @@ def answer(message):
 
 def respond(message):
     if "id" in message and (reply := answer(message)):
-        return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
+        return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}).encode().replace(b"CUT_BYTES", b"\xf0\x9f")
     return None
 
 
@@ -80,22 +102,33 @@ class Handler(BaseHTTPRequestHandler):
             body = respond(message)
         except SystemExit:  # Hang up.
             return None
+        except Flood as flood:
+            self.send(200, b"data: ", session)
+            with suppress(OSError):
+                while True:
+                    self.wfile.write(flood.args[0])
+            return None
         if self.server.gateway_gives_up:
             return self.send(504)
-        return self.send(200, f"event: message\ndata: {body}\n\n", session) if body else self.send(202)
+        if body and self.server.kind == EVENTS:
+            body = b"event: message\ndata: " + body + b"\n\n"
+        return self.send(200, body, session) if body else self.send(202)
 
     def do_GET(self):
         self.send(405)
 
     do_DELETE = do_GET
 
-    def send(self, status, body="", session=None):
+    def send(self, status, body=b"", session=None):
         self.send_response(status)
-        self.send_header("content-type", "text/event-stream")
+        self.send_header("content-type", self.server.kind)
+        if self.server.compresses:
+            self.send_header("content-encoding", "gzip")
+            body = gzip.compress(body)
         if session:
             self.send_header("mcp-session-id", session)
         self.end_headers()
-        self.wfile.write(body.encode())
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -104,13 +137,19 @@ class Handler(BaseHTTPRequestHandler):
 def http_server():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.sessions, server.gateway_gives_up = set(), False
+    server.kind, server.compresses = EVENTS, False
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     return server
 
 
 if __name__ == "__main__":
     for line in sys.stdin.buffer:
-        if response := respond(json.loads(line)):
-            print(response, flush=True)
+        try:
+            if response := respond(json.loads(line)):
+                sys.stdout.buffer.write(response + b"\n")
+                sys.stdout.buffer.flush()
+        except Flood as flood:
+            for _ in range(2000):  # Twice the limit, and no end of the line.
+                sys.stdout.buffer.write(flood.args[0])
     if "--stubborn" in sys.argv:
         time.sleep(600)

@@ -1,0 +1,133 @@
+"""From a schema as it was declared to the one that the API is sent.
+
+The declared schema stays as it is: users' code reads its names, and stored runs know a tool by its digest.
+"""
+
+import hashlib
+import re
+from collections import Counter
+from typing import Any
+from urllib.parse import unquote
+
+from goppi.core.values import Json, encode
+from goppi.tools.strict import map_schemas
+
+_LEGAL_PARAMETER = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_PARAMETER_REFERENCE = re.compile(r"#/properties/([^/]*)(.*)", re.DOTALL)
+
+
+def legal_name(name: str, alphabet: str, length: int) -> str:
+    """A changed name ends in a digest of the original. So it is distinct, and does not depend on its neighbours."""
+    if re.fullmatch(f"[{alphabet}]{{1,{length}}}", name):
+        return name
+    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{re.sub(f'[^{alphabet}]+', '_', name)[: length - 9]}_{mark}"
+
+
+def wire_names(schema: Json) -> dict[str, str]:
+    """A legal name for each top-level parameter whose own name the API would refuse."""
+    illegal = [name for name in schema.get("properties", ()) if not _LEGAL_PARAMETER.fullmatch(name)]
+    return {name: legal_name(name, "a-zA-Z0-9_.-", 64) for name in illegal}
+
+
+def with_wire_names(schema: Json) -> Json:
+    """A renamed parameter's description begins with its real name, which tells the model what it means."""
+    if not (names := wire_names(schema)):
+        return schema
+
+    def follow_the_name(node: Json) -> Json:
+        if pointer := _PARAMETER_REFERENCE.fullmatch(unquote(node.get("$ref", ""))):
+            name = pointer[1].replace("~1", "/").replace("~0", "~")
+            if name in names:
+                node["$ref"] = f"#/properties/{names[name]}{pointer[2]}"
+        return node
+
+    renamed = map_schemas(schema, follow_the_name)
+    renamed["properties"] = {
+        names.get(name, name): _titled(parameter, name) if name in names else parameter
+        for name, parameter in renamed["properties"].items()
+    }
+    if "required" in renamed:
+        renamed["required"] = [names.get(name, name) for name in renamed["required"]]
+    return renamed
+
+
+def _titled(schema: Json | bool, name: str) -> Json | bool:
+    if schema is False:
+        return schema
+    schema = {} if schema is True else schema
+    return schema | {"description": f"{name}: {schema.get('description', '')}".removesuffix(": ")}
+
+
+def with_nulls(schema: Json) -> Json:
+    """OpenAPI's `nullable: true`, which JSON Schema does not know, as a type that allows null."""
+    if b'"nullable"' not in encode(schema):
+        return schema
+
+    def allow_null(node: Json) -> Json:
+        if node.pop("nullable", False) is not True:
+            return node
+        if "type" in node and not node.keys() & {"enum", "const", "$ref", "anyOf", "oneOf", "allOf"}:
+            kinds = node["type"] if isinstance(node["type"], list) else [node["type"]]
+            return node | {"type": list(dict.fromkeys([*kinds, "null"]))}
+        outside: Json = {key: node.pop(key) for key in ("description", "default") if key in node}
+        return {"anyOf": [node, {"type": "null"}], **outside}
+
+    # The arguments as a whole are never null.
+    return map_schemas({key: value for key, value in schema.items() if key != "nullable"}, allow_null)
+
+
+def with_required_tags(schema: Json) -> Json:
+    """A tag with a default looks optional, but without it nobody can tell which member of a union is meant."""
+    if b'Of":' not in encode(schema):
+        return schema
+    unions: list[Json] = []
+
+    def collect(node: Json) -> Json:
+        if node.keys() & {"anyOf", "oneOf"}:
+            unions.append(node)
+        return node
+
+    root = map_schemas(schema, collect)  # A copy, so its parts can be changed below.
+    for union in unions:
+        members = [_resolved(member, root) for member in union.get("oneOf") or union["anyOf"]]
+        members = [member for member in members if isinstance(member, dict) and "properties" in member]
+        tags = _tags(union, members)
+        for member in members:
+            required = member.get("required", [])
+            if missing := [name for name in member["properties"] if name in tags and name not in required]:
+                member["required"] = [*missing, *required]
+    return root
+
+
+def _tags(union: Json, members: list[Json]) -> set[str]:
+    """The declared tag, or else each property that has a fixed value in several members."""
+    if isinstance(declared := union.get("discriminator"), dict):
+        return {str(declared.get("propertyName"))}
+    fixed = Counter(
+        name
+        for member in members
+        for name, field in member["properties"].items()
+        if isinstance(field, dict) and "const" in field
+    )
+    return {name for name, count in fixed.items() if count > 1}
+
+
+def without_definitions(schema: Json) -> Json:
+    """Each reference is replaced by what it names. The schema must not be recursive."""
+
+    def expand(node: Json) -> Json:
+        if "$ref" not in node:
+            return node
+        beside = {key: value for key, value in node.items() if key != "$ref"}
+        return map_schemas(_resolved(node, schema), expand) | beside
+
+    return map_schemas({key: value for key, value in schema.items() if key not in ("$defs", "definitions")}, expand)
+
+
+def _resolved(node: Any, root: Json) -> Any:
+    """The definition that `node` refers to, if there is one."""
+    if not (isinstance(node, dict) and "$ref" in node):
+        return node
+    section, _, name = node["$ref"].removeprefix("#/").partition("/")
+    return root.get(section, {}).get(name) if section in ("$defs", "definitions") else None
