@@ -1,7 +1,8 @@
 """What goppi assumes of the Claude API without having seen it in recorded traffic. Run with `make test-live`.
 
-It uses ANTHROPIC_API_KEY and spends at most $1 on runs, and under a cent on raw requests.
-The ordinary test suite runs this file against the stand-in, so the two are held to the same rules.
+It uses ANTHROPIC_API_KEY. The runs share a cap of $0.80, and the raw requests should cost under ten cents.
+Some checks need more than one key, and are skipped without it: docs/testing.md lists them.
+The ordinary test suite runs this folder against the stand-in, so the two are held to the same rules.
 """
 
 import asyncio
@@ -10,45 +11,18 @@ from datetime import date
 from typing import Annotated, Literal
 
 import pytest
+from media import pdf, png
 from pydantic import BaseModel, Field
+from raw import CHEAP, DEFAULT, document, picture, send
 
 import goppi
 from goppi import Agent, Limits, Tool, tool
-from goppi.claude.failures import Failure
-from goppi.claude.stream import Reader
-from goppi.claude.transport import connect
-from goppi.core.values import encode, text_block
-
-CHEAP, DEFAULT = "claude-haiku-5-5", "claude-sonnet-5-6"
-EMPTY = {"type": "object", "properties": {}}
-PING = {"name": "ping", "description": "Ping.", "input_schema": EMPTY}
-CALL = {"type": "tool_use", "id": "toolu_01", "name": "ping", "input": {}}
-HELLO = {"role": "user", "content": "Hello"}
+from goppi.core.values import text_block
 
 
 def unseen(words):
     """Text that no earlier request has put into the cache."""
     return f"{os.urandom(4).hex()} " + "The desk opens at nine and shuts at five. " * (words // 9)
-
-
-def send(**fields):
-    """One raw request: its message, or the `Failure`."""
-
-    async def exchange():
-        reader = Reader()
-        body = {"model": CHEAP, "max_tokens": 16, "messages": [HELLO]} | fields
-        await connect(None, None, None).send([encode(body)], "", reader)
-        return reader.finish()
-
-    try:
-        return asyncio.run(exchange())
-    except Failure as failure:
-        return failure
-
-
-def answered(*results, calls=(CALL,)):
-    blocks = [{"type": "tool_result", "tool_use_id": CALL["id"], **result} for result in results]
-    return {"messages": [HELLO, {"role": "assistant", "content": calls}, {"role": "user", "content": blocks}]}
 
 
 @pytest.fixture(scope="session")
@@ -58,48 +32,13 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def run(store):
-    def under_one_cap(prompt, **options):
-        with goppi.workflow("live", limits=Limits(usd=1), store=store):
+    def under_one_cap(prompt, *, may_be_refused=False, **options):
+        with goppi.workflow("live", limits=Limits(usd=0.8), store=store):
             result = Agent(**{"max_tokens": 2000, "effort": "low"} | options).run(prompt)
-        assert result.broken_attempts == []
+        assert may_be_refused or result.broken_attempts == []
         return result
 
     return under_one_cap
-
-
-REFERENCE = {"type": "tool_reference", "tool_name": "pong"}
-REFUSED = {
-    "a result for an unknown call": answered({"content": "x"}, {"content": "x", "tool_use_id": "toolu_02"}),
-    "two calls with one id": answered({"content": "x"}, calls=(CALL, CALL)),
-    "two tools with one name": {"tools": [PING, PING]},
-    "an empty error result": answered({"content": "", "is_error": True}),
-    "an empty text block": {"messages": [{"role": "user", "content": [text_block(""), text_block("Hello")]}]},
-    "an empty user message": {"messages": [{"role": "user", "content": []}]},
-    "anyOf at the top of a schema": {"tools": [PING | {"input_schema": EMPTY | {"anyOf": [EMPTY]}}]},
-    "a reference beside text": answered({"content": [REFERENCE, text_block("x")]})
-    | {"tools": [PING, PING | {"name": "pong", "defer_loading": True}]},
-    "final assistant text that ends in a space": {
-        "model": "claude-haiku-4-5",
-        "messages": [HELLO, {"role": "assistant", "content": "Hi "}],
-    },
-}
-
-
-def test_the_request_that_the_others_vary_is_accepted():
-    assert not isinstance(send(tools=[PING], **answered({"content": "x"})), Failure)
-
-
-@pytest.mark.parametrize("case", REFUSED)
-def test_what_goppi_takes_care_never_to_send_is_refused(case):
-    assert getattr(send(**{"tools": [PING]} | REFUSED[case]), "status", 200) == 400
-
-
-def test_an_assistant_message_may_not_end_in_thinking():
-    question = {"role": "user", "content": "Think it through: is 391 a prime?"}
-    reply = send(messages=[question], max_tokens=2000, output_config={"effort": "max"})
-    thoughts = [block for block in reply["content"] if block["type"] == "thinking"]
-    assert thoughts, "the model did not think, so nothing was checked"
-    assert getattr(send(messages=[question, {"role": "assistant", "content": thoughts}, HELLO]), "status", 200) == 400
 
 
 @pytest.mark.parametrize("model", [DEFAULT, "claude-opus-5-6"])
@@ -113,6 +52,14 @@ def test_a_request_with_no_room_for_a_reply_renews_the_cache():
     system = [text_block(unseen(900)) | {"cache_control": {"type": "ephemeral"}}]
     assert send(system=system)["usage"]["cache_creation_input_tokens"] > 0
     assert send(system=system, max_tokens=0)["usage"]["cache_read_input_tokens"] > 0
+
+
+def test_a_new_image_does_not_lose_the_cached_messages_before_it():
+    """The documentation says that adding an image does. The stand-in takes that to mean an earlier one."""
+    first = text_block(unseen(900)) | {"cache_control": {"type": "ephemeral"}}
+    send(messages=[{"role": "user", "content": [first]}])
+    reply = send(messages=[{"role": "user", "content": [first, picture(png())]}])
+    assert reply["usage"]["cache_read_input_tokens"] > 0
 
 
 def test_the_default_model_takes_a_task_budget(run):
@@ -147,3 +94,43 @@ def test_a_run_reads_its_cache_and_goes_on_after_the_servers_compaction(run):
     result = run("Read pages 1 to 5, one in each reply. Then say OK.", tools=[page], compact_at=8_000)
     assert [each.summary["type"] for each in result.compactions][:1] == ["compaction"]
     assert result.usage.cache_read > 0 and [turn.cache_miss for turn in result.turns if turn.cache_miss] == []
+
+
+BAD_FILES = {
+    "a locked PDF": document(pdf(password="secret")),
+    "a truncated image": picture(png(64, 64, noise=True)[:6000]),
+    "a tall screenshot": picture(png(400, 9000)),
+}
+
+
+@pytest.mark.parametrize("file", BAD_FILES)
+def test_a_run_goes_on_after_a_tool_returns_a_bad_file(run, file):
+    @tool(effect="read")
+    def attachment():
+        """Call this to see the attachment."""
+        return [BAD_FILES[file]]
+
+    prompt = f"Look at the attachment once ({file}). Then say OK, whether or not you could read it."
+    result = run(prompt, model=CHEAP, tools=[attachment], may_be_refused=True)
+    assert result.status == "done" and [call.name for call in result.turns[0].calls] == ["attachment"]
+
+
+@pytest.mark.skipif("GOPPI_LIVE_BEDROCK_MODEL" not in os.environ, reason="GOPPI_LIVE_BEDROCK_MODEL is not set")
+def test_bedrock_refuses_diagnostics_and_takes_goppis_first_request():
+    from anthropic import AsyncAnthropicBedrock, BadRequestError
+
+    model = os.environ["GOPPI_LIVE_BEDROCK_MODEL"]
+
+    def lookup(order: str):
+        """Look up an order."""
+
+    async def main():
+        async with AsyncAnthropicBedrock() as client:
+            hello = [{"role": "user", "content": "Hello"}]
+            diagnostics = {"diagnostics": {"previous_message_id": None}}
+            with pytest.raises(BadRequestError, match="diagnostics"):
+                await client.messages.create(model=model, max_tokens=16, messages=hello, extra_body=diagnostics)
+            agent = Agent(client=client, model=model, tools=[lookup], max_tokens=500, store=":memory:")
+            return await agent.replace(limits=Limits(usd=0.1)).arun("Say OK, and call no tool.")
+
+    assert asyncio.run(main()).status == "done"
