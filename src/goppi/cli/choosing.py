@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from goppi.agent import Agent
 from goppi.cli import views
 from goppi.cli.default_agent import default_agent
-from goppi.cli.environment import check_server
+from goppi.cli.environment import check_server, forget_headers
 from goppi.cli.loading import load_agent
 from goppi.cli.options import existing_store
 from goppi.cli.origins import Hints, Origin, origin_of
@@ -74,6 +74,8 @@ def choose_agent(
         if origin.demo:
             from goppi.demo import Demo
 
+            if not origin.live:
+                forget_headers()
             demo = stack.enter_context(Demo(live=origin.live, base_url=origin.base_url, store=store))
             agent = demo.agent
         elif not agent:

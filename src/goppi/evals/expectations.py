@@ -13,6 +13,7 @@ from goppi.core.values import decode, encode
 from goppi.evals.fields import Field
 from goppi.evals.measures import NOUNS, figure
 from goppi.evals.patterns import CallPattern, brief, composed, fits
+from goppi.evals.regexes import Regex
 from goppi.evals.report import Measure, Measures
 
 _CEILINGS: dict[str, Measure] = {
@@ -35,7 +36,7 @@ class Expect:
     contains: list[str] = field(default_factory=list)
     not_contains: list[str] = field(default_factory=list)
     equals: str | None = None
-    regex: list[re.Pattern[str]] = field(default_factory=list)
+    regex: list[Regex] = field(default_factory=list)
     output: Field | None = None
     calls: list[tuple[CallPattern, float | None]] = field(default_factory=list)  # With how many times.
     not_calls: list[CallPattern] = field(default_factory=list)
@@ -62,7 +63,7 @@ class Expect:
                     for call, more in (CallPattern.read(item, "an item of calls", ["times"]) for item in items):
                         expect.calls.append((call, more["times"].number(whole=True) if "times" in more else None))
                 case "regex":
-                    expect.regex = [_regex(item) for item in items]
+                    expect.regex = [Regex.read(item) for item in items]
                 case "output" if value.value == {}:
                     raise value.error("output is empty")
                 case "output":
@@ -80,7 +81,7 @@ class Expect:
         return [*(pattern for pattern, _ in self.calls), *self.not_calls, *self.order]
 
     def unmet(self, run: Run[Any], calls: list[Call], measures: Measures) -> Iterator[str]:
-        """All but the checks and the rubric. `calls` has those of subagents too."""
+        """All but the checks and the rubric. `calls` has those of subagents too. A regex may block, or raise."""
         if run.status != self.status:
             waits = ", ".join(f"{call.name} needs {call.needs}" for call in run.pending)
             why = (run.detail or waits).rstrip(".")
@@ -99,7 +100,7 @@ class Expect:
         answer = composed(_unescaped(run.partial_text))
         yield from (f"the answer lacks {brief(text)}" for text in self.contains if text not in answer)
         yield from (f"the answer has {brief(text)}" for text in self.not_contains if text in answer)
-        yield from (f"the answer does not match /{regex.pattern}/" for regex in self.regex if not regex.search(answer))
+        yield from (f"the answer does not match /{regex.pattern}/" for regex in self.regex if not regex.is_in(answer))
         if self.equals is not None and answer.strip() != self.equals:
             yield f"the answer is not {brief(self.equals)}"
         if self.output:
@@ -156,13 +157,6 @@ def _unmet_by_output(wanted: Field, found: Any, path: str) -> Iterator[str]:
                 yield f"{path} has no field {key}; it has {brief(list(found))}"
     elif not fits(wanted.data(keep_bare=True), found):
         yield f"{path} is {brief(found)}, not {brief(wanted.data())}"
-
-
-def _regex(source: Field) -> re.Pattern[str]:
-    try:
-        return re.compile(composed(source.text()))
-    except (re.error, OverflowError) as error:
-        raise source.error(f"the regex is not valid: {error}") from None
 
 
 def _function(source: Field, modules: Modules) -> Callable[[Run[Any]], object]:

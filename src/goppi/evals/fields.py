@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from goppi.core.errors import SetupError
 from goppi.core.values import well_formed
 
 MAX_BYTES = 256 * 2**20
-_MAX_DEPTH, _MAX_ALIASED_VALUES = 100, 1_000_000
+_MAX_DEPTH = 100
+_MAX_ALIASED_VALUES = 1_000_000
+_CHARACTERS_PER_VALUE = 100  # A long text counts as several values, since each alias of it becomes a copy.
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.I | re.ASCII)
 _ESCAPE = re.compile(r"(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\.", re.I)
 _PASTED_SPACE = re.compile("[\xa0\u3000]")
@@ -41,6 +43,7 @@ class Field:
     name: str = "the value"
     size: int = 1  # With all the values in it, however many are aliases.
     cut: str | None = None  # How YAML has probably cut its text short.
+    height: int = 0  # How many levels of values it has below it, aliases included.
 
     def error(self, problem: str) -> SetupError:
         return SetupError(f"{self.file}, line {self.line}: {problem}.")
@@ -134,14 +137,16 @@ def read_text(path: Path) -> str:
 
 
 def json_lines(text: str, path: Path) -> list[Field]:
-    def wrap(value: Any, name: str = "the value") -> Field:
+    def wrap(value: Any, name: str = "the value", depth: int = 0) -> Field:
         field = Field("", path, number, name)
+        if depth > _MAX_DEPTH:
+            raise field.error("it is nested too deeply")
         if isinstance(value, tuple):
             field.value = {}
             for key, item in value:
-                _put(field.value, well_formed(key), wrap(item, key))
+                _put(field.value, well_formed(key), wrap(item, key, depth + 1))
         elif isinstance(value, list):
-            field.value = [wrap(item, name) for item in value]
+            field.value = [wrap(item, name, depth + 1) for item in value]
         elif isinstance(value, str):
             field.value = value if isinstance(value, Bare) else well_formed(value)
         else:
@@ -197,20 +202,24 @@ class _Composer:
                 raise field.error(f"*{event.anchor} refers to nothing; put text that begins with * in quotes")
             self._aliased += found.size
             if self._aliased > _MAX_ALIASED_VALUES:
-                raise field.error(f"aliases repeat more than {_MAX_ALIASED_VALUES:,} values")
-            return Field(found.value, self._path, field.line, name, found.size, found.cut)
+                raise field.error(f"aliases repeat more than {_MAX_ALIASED_VALUES:,} values, or as much text")
+            if depth + found.height > _MAX_DEPTH:
+                raise field.error("it is nested too deeply")
+            return replace(found, line=field.line, name=name)
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise field.error("tags have no meaning here; put text that begins with ! in quotes")
         if depth > _MAX_DEPTH:
             raise field.error("it is nested too deeply")
         if isinstance(event, yaml.ScalarEvent):
             self._scalar(field, event)
+            field.size += len(field.value) // _CHARACTERS_PER_VALUE
         elif isinstance(event, yaml.SequenceStartEvent):
             field.value = [self._node(item, name, depth + 1) for item in self._until_end()]
-            field.size += sum(item.size for item in field.value)
+            _measure(field, field.value)
         else:
             field.value = self._mapping(depth + 1)
-            field.size += sum(item.size for item in field.value.values())
+            field.size += sum(map(len, field.value)) // _CHARACTERS_PER_VALUE
+            _measure(field, field.value.values())
         if event.anchor:
             self._anchors[event.anchor] = field
         return field
@@ -244,6 +253,11 @@ class _Composer:
     def _until_end(self) -> Iterable[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
+
+
+def _measure(field: Field, items: Collection[Field]) -> None:
+    field.size += sum(item.size for item in items)
+    field.height = 1 + max((item.height for item in items), default=0)
 
 
 def _put(mapping: dict[str, Field], key: str, value: Field) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
-from goppi.core.errors import StoreError
+from goppi.core.errors import SetupError, StoreError
 from goppi.core.run import Call, Run
 from goppi.core.values import text_block, well_formed
 from goppi.evals.doubles import Cast, Doubles
@@ -73,7 +73,14 @@ class Attempt:
             trial.failures = [f"the run for earlier prompt {len(runs)} is {run.status}, not done"]
         else:
             calls = calls_with_inner(run, tree, self._inner_of_last_prompt())
-            trial.failures = [*dict.fromkeys(stubs.failures), *self.case.expect.unmet(run, calls, trial.measures)]
+            try:
+                unmet = await in_thread(lambda: list(self.case.expect.unmet(run, calls, trial.measures)))
+            except SetupError as error:  # The other cases have been paid for, so the eval goes on.
+                unmet, trial.broken = (
+                    [f"the case {self.case.name!r} could not be judged: {str(error).rstrip('.')}"],
+                    True,
+                )
+            trial.failures = [*dict.fromkeys(stubs.failures), *unmet]
             if run.status == self.case.expect.status:
                 await self._check(trial, run)
             await self._grade(trial, run, calls)
