@@ -30,7 +30,7 @@ def test_variables_that_double_each_other_are_refused_at_their_line(goppi, first
 def test_so_are_those_that_grow_only_from_the_shells_value_for_an_agent_file(goppi):
     os.environ["V0"] = "12345678"
     write(doubling(""))
-    assert_one_line(goppi("check", "shop.py"), 2, ".env, line 19:", "1 MB")
+    assert_one_line(goppi("check", "shop.py"), 2, ".env, line 18:", "1 MB")
 
 
 def test_a_huge_file_is_refused(goppi):

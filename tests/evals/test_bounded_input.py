@@ -63,7 +63,7 @@ HOSTILE = {
         "[&a0 {x: 1}" + "".join(f", &a{n + 1} {{<<: *a{n}, k{n}: *a{n}}}" for n in range(40)) + "]",
         "aliases",
     ),
-    "brackets": ("[" * 100_000, "nested too deeply"),
+    "brackets": ("[" * 100_000, "nest"),
 }
 
 

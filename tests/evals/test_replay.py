@@ -6,6 +6,7 @@ from context.long_runs import OLD_HAIKU, SONNET, SYSTEM, page, reading
 from helpdesk import results
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from media import png
 
 from goppi import Agent, Hooks, Image, Limits, RunError, SetupError, ToolError, tool
 from goppi.evals.drafts import Draft, as_yaml
@@ -14,7 +15,7 @@ from goppi.evals.fields import yaml_documents
 from goppi.store.locations import open_store
 from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
+PNG = png()
 
 
 def case_from(run, suite="cases.yaml", expect=None):
