@@ -453,12 +453,16 @@ def _copied(value: Any) -> Any:
 
 def _placed(task: Task, group: Group | None) -> Task:
     """The task with what it takes from the code that starts it: an owner, and in an eval, ids of the trial's own."""
-    if task.owner is None and (owner := current_owner() or (group.owner if group else None)):
+    if task.owner is None and (owner := _inherited_owner(group)):
         task = replace(task, owner=owner)
     if trial := current_trial():
         run_id = task.run_id and trial.new_id(task.run_id)
         task = replace(task, run_id=run_id, after=task.after and trial.own_id(task.after))
     return task
+
+
+def _inherited_owner(group: Group | None) -> str | None:
+    return current_owner() or (group.owner if group else None)
 
 
 def _own_id(run_id: str) -> str:

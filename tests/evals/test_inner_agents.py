@@ -247,7 +247,7 @@ def test_a_replay_plays_a_hooks_agents_and_shows_how_they_have_changed(scripted,
 
 
 def test_a_replay_matches_a_hooks_runs_by_their_prompts_in_any_order(scripted, try_case):
-    echo, _ = scripted(last_text, name="echo")
+    echo, model = scripted(last_text, name="echo")
     prompts, answers = ["a", "b", "c"], []
 
     def before_run(ctx, run):
@@ -257,6 +257,7 @@ def test_a_replay_matches_a_hooks_runs_by_their_prompts_in_any_order(scripted, t
     try_case(agent, DONE, record=True)
     prompts.reverse()
     assert try_case(agent, DONE, replay=True).passed and answers == [["a", "b", "c"], ["c", "b", "a"]]
+    assert model.request_count == 3
 
 
 def test_the_runs_of_an_earlier_prompt_count_in_the_figures_but_not_in_the_calls(scripted, clerk, try_case):
