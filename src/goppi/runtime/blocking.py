@@ -18,7 +18,7 @@ from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.run import resume_command
 from goppi.runtime.scope import OnEvent, check_listener, tell
-from goppi.runtime.threads import deliver
+from goppi.runtime.threads import NoThread, deliver, start_thread
 
 T = TypeVar("T")
 Job = Callable[[OnEvent], Coroutine[Any, Any, T]]
@@ -34,9 +34,13 @@ class _Background:
     def loop(self, *, to_block_on: bool = True) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._thread = threading.Thread(target=self._loop.run_forever, name="goppi-loop", daemon=True)
-                self._thread.start()
+                loop = asyncio.new_event_loop()
+                try:
+                    self._thread = start_thread(loop.run_forever, "goppi-loop")
+                except NoThread:
+                    loop.close()
+                    raise
+                self._loop = loop
         if to_block_on and threading.current_thread() is self._thread:
             raise SetupError("A blocking call inside an async tool or hook would never return; await its twin (arun).")
         return self._loop
@@ -64,7 +68,7 @@ class _Running:
         self.future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         try:
             self._loop = _background.loop()
-        except SetupError:
+        except (SetupError, NoThread):
             coroutine.close()
             raise
         self._loop.call_soon_threadsafe(self._start, coroutine)

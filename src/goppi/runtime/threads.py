@@ -1,4 +1,4 @@
-"""Threads for blocking work. There is no limit to their number, and none holds up exit.
+"""Threads for blocking work. Only the operating system limits their number, and none holds up exit.
 
 The standard pool has both faults: a few hung tools would starve every run, and then the process.
 """
@@ -6,6 +6,7 @@ The standard pool has both faults: a few hung tools would starve every run, and 
 import asyncio
 import contextvars
 import inspect
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -13,21 +14,66 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from goppi.tools.tool import is_async
+from goppi.core.errors import GoppiError
+from goppi.tools.tool import Tool, is_async
 
 T = TypeVar("T")
+log = logging.getLogger("goppi")
 _IDLE_SECONDS = 30
+_PATIENCE_SECONDS = 5  # How long a job waits for a free thread when no new one can start.
+_LOOK_SECONDS = 0.05
+_FIRST_WARNING = 32  # The number of abandoned threads. Each later warning comes at twice as many.
+
+
+class NoThread(GoppiError):
+    """The operating system refuses another thread."""
+
+
+def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise NoThread(
+            f"The process cannot start another thread; it has {threading.active_count()}. "
+            "A sync tool or hook that hangs keeps its thread, so give its own network calls a timeout."
+        ) from None
+    return thread
 
 
 class _Pool:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle = threading.Semaphore(0)
+        self.abandoned: set[object] = set()  # Jobs that still run, although nobody waits for them.
+        self._warn_at = _FIRST_WARNING
+        self._is_full = False
 
     def submit(self, job: Callable[[], None]) -> None:
+        """If this raises `NoThread`, the job will never run."""
         if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, name="goppi-worker", daemon=True).start()
+            try:
+                start_thread(self._work, "goppi-worker")
+            except NoThread as error:
+                if not self._is_full:
+                    log.warning("%s", error)
+                self._is_full = True
+                raise
+            self._is_full = False
         self._jobs.put(job)
+
+    def warn_of_a_pile(self, newest: object) -> None:
+        count = len(self.abandoned)
+        if count <= 1:
+            self._warn_at = _FIRST_WARNING
+        elif count >= self._warn_at:
+            self._warn_at = 2 * count
+            log.warning(
+                "Threads are piling up: %d still run calls that timed out or were cancelled, the newest in %s. "
+                "A thread cannot be stopped from outside, so give that function's own network calls a timeout.",
+                count,
+                _name_of(newest),
+            )
 
     def _work(self) -> None:
         while True:
@@ -37,6 +83,12 @@ class _Pool:
             except Empty:
                 if self._idle.acquire(blocking=False):
                     return
+
+
+def _name_of(fn: object) -> str:
+    if isinstance(tool := getattr(fn, "__self__", None), Tool):
+        return tool.name
+    return getattr(fn, "__qualname__", type(fn).__name__)
 
 
 _pool = _Pool()
@@ -59,22 +111,44 @@ def deliver(future: "asyncio.Future[Any]", value: object) -> None:
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     future = asyncio.get_running_loop().create_future()
     context = contextvars.copy_context()
+    key = object()
+    is_running = True
 
     def job() -> None:
+        nonlocal is_running
         try:
             deliver(future, (context.run(fn, *args, **kwargs), None))
         except BaseException as error:
             deliver(future, (None, error))
+        is_running = False
+        _pool.abandoned.discard(key)
 
-    submit(job)
+    await _submit_patiently(job)
     value: T
-    value, error = await future
+    try:
+        value, error = await future
+    except asyncio.CancelledError:
+        _pool.abandoned.add(key)  # Added before the check, since the job may end at any moment.
+        if not is_running:
+            _pool.abandoned.discard(key)
+        _pool.warn_of_a_pile(fn)
+        raise
     if error:
         try:
             raise error
         finally:
             del error, future  # Its traceback holds this frame, and a cycle would keep every frame above it.
     return value
+
+
+async def _submit_patiently(job: Callable[[], None]) -> None:
+    """At the thread limit, a burst of work only has to wait its turn. If no thread comes free, they are hung."""
+    for _ in range(int(_PATIENCE_SECONDS / _LOOK_SECONDS)):
+        with suppress(NoThread):
+            submit(job)
+            return
+        await asyncio.sleep(_LOOK_SECONDS)
+    submit(job)
 
 
 async def call_user(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -55,6 +55,8 @@ class Writer:
 
     async def write(self, append: Append) -> bool:
         """Whether a cancel waits. If the caller is cancelled the write still happens, before any later one."""
+        if self._watched and not self._watching:
+            self._start_watching()
         loop = asyncio.get_running_loop()
         gathered = self._gathered.get(loop)
         if gathered is None and len(self._watched) >= _CROWD:
@@ -96,9 +98,13 @@ class Writer:
     def _enqueue(self, batch: list[_Waiting]) -> None:
         with self._lock:
             self._queue += batch
-            if not self._draining:
-                self._draining = True
-                threads.submit(self._drain)
+            if self._draining:
+                return
+            self._draining = True
+        try:
+            threads.submit(self._drain)
+        except threads.NoThread:
+            self._drain()  # It is better to hold up this event loop than to lose the result of a call.
 
     def _drain(self) -> None:
         while True:
@@ -118,9 +124,14 @@ class Writer:
         """Call `on_cancel`, from another thread, while a cancel waits for this run."""
         with self._lock:
             self._watched[run_id] = on_cancel
+        self._start_watching()
+
+    def _start_watching(self) -> None:
+        """If no thread can start, each write tries again. Until then, a run sees a cancel at its own next write."""
+        with self._lock, suppress(threads.NoThread):
             if not self._watching:
-                self._watching = True
                 threads.submit(self._watch)
+                self._watching = True
 
     def unwatch(self, run_id: str, on_cancel: Callable[[], object]) -> None:
         with self._lock:
