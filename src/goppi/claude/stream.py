@@ -1,15 +1,18 @@
 """From a response's bytes, split anywhere, to one whole message or a `Failure`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import msgspec
 
 from goppi.claude.failures import Failure, api_failure, shorten
+from goppi.claude.shapes import DEEPEST, check_block, check_depth, check_message, checked_usage, spell_out_id
+from goppi.core.replies import SERVER_CALLS
 from goppi.core.values import Json, decode, encode
 
 MAX_RESPONSE_BYTES = 256 * 2**20
+_SHALLOW_BYTES = 2 * DEEPEST  # JSON that is no longer than this cannot be too deep.
 
 
 def _ignore(*_: object) -> None:
@@ -39,12 +42,15 @@ class Reader:
         self.on_start: list[Callable[[], None]] = []  # The prompt has been read, and so is cached.
         self._on_text, self._on_thinking, self._on_call = on_text, on_thinking, on_call
         self._streaming = False
-        self._buffer: list[bytes] = []
+        self._buffer = bytearray()
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[int, dict[str, list[str]]] = {}  # Of each open block, by field.
-        self._unannounced: dict[int, bool | None] = {}  # Calls; None until the block stops.
+        # Calls; None until the block stops. A plain dict would be slow to give its first item after many removals.
+        self._unannounced: OrderedDict[int, bool | None] = OrderedDict()
 
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        if not headers.get("request-id", "").isprintable():  # Bytes that are not UTF-8 could not be stored.
+            headers = {name.lower(): value for name, value in headers.items() if name.lower() != "request-id"}
         self.status, self.headers = status, headers
         self._streaming = status == 200 and "event-stream" in headers.get("content-type", "event-stream")
 
@@ -55,21 +61,21 @@ class Reader:
         if self.received > MAX_RESPONSE_BYTES:
             raise Failure("broken_stream", "the response is over 256 MB", retryable=False)
         if not self._streaming:
-            self._buffer.append(chunk)
+            self._buffer += chunk
             return
         chunk = chunk.replace(b"\r", b"")  # JSON has no raw CR, so any is part of a line end.
         if self._buffer:
-            self._buffer.append(chunk)
-            if b"\n" not in chunk:
+            searched = len(self._buffer) - 1  # No byte is searched twice, however long a frame grows.
+            self._buffer += chunk
+            if self._buffer.find(b"\n\n", searched) < 0:
                 return
-            chunk, self._buffer = b"".join(self._buffer), []
+            chunk, self._buffer = bytes(self._buffer), bytearray()
         frames = chunk.split(b"\n\n")
-        if rest := frames.pop():
-            self._buffer.append(rest)
+        self._buffer += frames.pop()
         self._read(frames)
 
     def finish(self) -> Json:
-        rest = b"".join(self._buffer)
+        rest = bytes(self._buffer)
         if not self._streaming:
             self._read_whole(rest)
         elif not self.complete:
@@ -92,15 +98,16 @@ class Reader:
     def _read_whole(self, body: bytes) -> None:
         try:
             value = msgspec.json.decode(body, type=dict[str, Any] | list[Any])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            check_depth(value)
+        except (msgspec.DecodeError, ValueError, RecursionError):
             value = {"message": shorten(body[:10_000].decode(errors="replace").strip(), 300) or "no details"}
         if self.status != 200 or isinstance(value, list) or value.get("type") == "error" or value.get("error"):
             raise api_failure(self.status, self.headers, value)
         if value.get("type") != "message":
             raise Failure("api_error", "the server's answer is not a message; check the base URL", retryable=False)
-        self._read([b"data:" + encode(event) for event in _as_events(value)])  # The server ignored `stream`.
+        self._read(b"data:" + encode(event) for event in _as_events(value))  # The server ignored `stream`.
 
-    def _read(self, frames: list[bytes]) -> None:
+    def _read(self, frames: Iterable[bytes]) -> None:
         try:
             for frame in frames:
                 try:
@@ -110,6 +117,8 @@ class Reader:
                     if not data.strip():
                         continue
                     event = decode(data)
+                if len(frame) > _SHALLOW_BYTES and frame.count(b"{") + frame.count(b"[") > DEEPEST:
+                    check_depth(event)
                 if event["type"] == "content_block_delta":
                     self._add(event["index"], event["delta"])
                 else:
@@ -122,18 +131,19 @@ class Reader:
     def _add(self, index: int, delta: Json) -> None:
         match delta["type"]:
             case "text_delta":
-                self._pieces[index]["text"].append(text := delta["text"])
+                self._pieces[index]["text"].append(text := _text(delta["text"]))
                 if self._on_text:
                     self._on_text(text)
             case "input_json_delta":
                 self._pieces[index]["input"].append(delta["partial_json"])
             case "thinking_delta":
-                self._pieces[index]["thinking"].append(text := delta["thinking"])
+                self._pieces[index]["thinking"].append(text := _text(delta["thinking"]))
                 if self._on_thinking:
                     self._on_thinking(text)
             case "citations_delta":
                 block = self._blocks[index]
-                block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+                block["citations"] = block.get("citations") or []
+                block["citations"].append(delta["citation"])
             case "signature_delta" | "compaction_delta":
                 self._blocks[index] |= {name: value for name, value in delta.items() if name != "type"}
             case _:  # New to goppi. Every delta so far extends its text fields, and sets the rest.
@@ -146,44 +156,52 @@ class Reader:
     def _handle(self, event: Json) -> None:
         match event["type"]:
             case "content_block_start":
-                index, block = event["index"], event["content_block"]
-                self._blocks[index], self._pieces[index] = block, defaultdict(list)
-                if block["type"] == "tool_use":
-                    self._unannounced[index] = None
-                elif block["type"] == "text" and block.setdefault("text", "") and self._on_text:
-                    self._on_text(block["text"])
-                elif block["type"] == "fallback":  # Another model has taken over.
-                    self.message["model"] = block["to"]["model"]
+                self._start(event["index"], event["content_block"])
             case "content_block_stop":
                 self._stop(event["index"], incomplete=bool(event.get("incomplete")))
             case "message_start":
                 message = event["message"]
-                message["usage"] = _checked(message.get("usage") or {})
+                message["usage"] = checked_usage(message.get("usage") or {})
                 self.message, self.first_usage = message, message["usage"].copy()
                 for started in self.on_start:
                     started()
             case "message_delta":
                 # Counts are cumulative: replace, never add.
-                usage = _checked(event.pop("usage", None) or {})
+                usage = checked_usage(event.pop("usage", None) or {})
                 self.message["usage"] |= {name: count for name, count in usage.items() if count is not None}
                 del event["type"]
                 for name, value in (event.pop("delta") | event).items():
-                    if value is not None:
+                    if value is not None and name != "usage":
                         self.message[name] = value
             case "message_stop":
                 for index in list(self._pieces):
                     self._stop(index, incomplete=False)
                 self.message["content"] = [self._blocks[index] for index in sorted(self._blocks)]
-                ids = [block["id"] for block in self.message["content"] if block["type"] == "tool_use"]
-                if len(ids) != len(set(ids)):
-                    raise ValueError("two tool calls share an id")
+                check_message(self.message)
                 self.complete = True
             case "error":
                 raise api_failure(200, self.headers, event)
 
+    def _start(self, index: int, block: Json) -> None:
+        if not self.message or type(index) is not int:
+            raise ValueError("a block has no index, or comes before message_start")
+        self._blocks[index], self._pieces[index] = block, defaultdict(list)
+        spell_out_id(block)
+        if block["type"] == "tool_use":
+            self._unannounced[index] = None
+        elif block["type"] == "text" and block.get("text") and self._on_text:
+            self._on_text(_text(block["text"]))
+        elif block["type"] == "fallback":  # Another model has taken over.
+            self.message["model"] = block["to"]["model"]
+
     def _stop(self, index: int, *, incomplete: bool) -> None:
         block, whole = self._blocks[index], False
-        for name, pieces in self._pieces.pop(index).items():
+        fields = self._pieces.pop(index)
+        if block["type"] in ("tool_use", *SERVER_CALLS) and not isinstance(given := block.get("input"), dict):
+            block["input"] = {}
+            if given and not fields["input"]:  # Arguments that came whole, but not as an object.
+                fields["input"].append(given if isinstance(given, str) else encode(given).decode())
+        for name, pieces in fields.items():
             text = "".join(pieces)
             if name != "input":
                 block[name] = (block.get(name) or "") + text
@@ -194,22 +212,24 @@ class Reader:
             self._unannounced.pop(index, None)
             self.malformed.pop(block.get("id", ""), None)
         elif index in self._unannounced:
-            block["id"], block["name"] = str(block["id"]), str(block["name"])
-            block.setdefault("input", {})
             self._unannounced[index] = whole  # No arguments at all is also how a call looks when it is cut early.
         while self._unannounced:
             first = next(iter(self._unannounced))
             if (is_whole := self._unannounced[first]) is None:
                 break
             del self._unannounced[first]
+            check_block(self._blocks[first])  # The call may start to run before the message is checked.
             self._on_call(self._blocks[first], is_whole)
 
     def _parse_input(self, block: Json, text: str) -> bool:
         try:
-            block["input"] = _decode_object(text)
-        except (msgspec.DecodeError, RecursionError):
-            self.malformed[block["id"]] = text
+            arguments = _decode_object(text)
+            if len(text) > _SHALLOW_BYTES:
+                check_depth(arguments)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            self.malformed[_text(block["id"])] = text
             return False
+        block["input"] = arguments
         return True
 
 
@@ -220,21 +240,10 @@ def _as_events(message: Json) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def _checked(usage: Json) -> Json:
-    """Counts become money, so one that is negative or no number must not get that far."""
-    msgspec.convert(usage, _Usage)
-    return usage
-
-
-_Count = Annotated[int, msgspec.Meta(ge=0)] | None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    input_tokens: _Count = None
-    output_tokens: _Count = None
-    cache_read_input_tokens: _Count = None
-    cache_creation_input_tokens: _Count = None
-    iterations: "list[_Usage] | None" = None
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected text, got {type(value).__name__}")
+    return value
 
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
