@@ -4,7 +4,7 @@ A journal that cannot be read again loses its run, so every field that goppi rea
 A part that a reply can do without is left out if it is wrong. Any other wrong part raises `ValueError`.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -107,14 +107,17 @@ class _Diagnostics(Struct, gc=False):
     cache_miss_reason: Json | None = None
 
 
-_OPTIONAL_FIELDS: dict[str, Any] = {
-    "id": str,
-    "model": _Name,
-    "stop_details": _StopDetails,
-    "container": _Container,
-    "diagnostics": _Diagnostics,
-    "context_management": dict,
-}
+class _Ending(Struct, gc=False):
+    stop_reason: _Name | None = None
+
+
+class _OptionalFields(Struct, gc=False):
+    id: str | None = None
+    model: _Name | None = None
+    stop_details: _StopDetails | None = None
+    container: _Container | None = None
+    diagnostics: _Diagnostics | None = None
+    context_management: Json | None = None
 
 
 def checked_usage(usage: Json) -> Json:
@@ -134,17 +137,17 @@ def check_block(block: Json) -> None:
 
 def check_message(message: Json) -> None:
     """For a message whose stream has ended. It is changed in place."""
-    msgspec.convert(message.get("stop_reason"), _Name | None)
+    msgspec.convert(message, _Ending)
     for block in message["content"]:
         check_block(block)
     ids = [block["id"] for block in message["content"] if block["type"] == "tool_use"]
     if len(ids) != len(set(ids)):
         raise ValueError("two tool calls share an id")
     spell_out_id(message)
-    for name, shape in _OPTIONAL_FIELDS.items():
+    for name in _OptionalFields.__struct_fields__:
         if (value := message.get(name)) is not None:
             try:
-                msgspec.convert(value, shape)
+                msgspec.convert({name: value}, _OptionalFields)
             except msgspec.ValidationError:
                 del message[name]
 
