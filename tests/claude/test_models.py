@@ -1,12 +1,14 @@
+import base64
 from collections.abc import Iterator
 from typing import Literal
 
 import pydantic
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
+from media import png
 
 from goppi import Agent, Limits, RunError, SetupError
-from goppi.claude.models import MODELS, is_retired, lookup
+from goppi.claude.models import MODELS, is_retired, lookup, plain_id
 from goppi.testing import call
 
 ADAPTIVE = {"type": "adaptive", "display": "summarized"}
@@ -61,6 +63,31 @@ def test_dated_and_cloud_ids_find_their_model(form):
     assert not lookup(form.format("claude-opus-5-9")).known
 
 
+@pytest.mark.parametrize(
+    "model",
+    ["claude-sonnet-4-5@20250929", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "anthropic/claude-sonnet-4.5"],
+)
+def test_a_retired_model_that_a_cloud_still_lists_is_not_taken_for_a_future_one(model):
+    row = lookup(model)
+    assert (row.known, row.window, row.max_output, row.thinking) == (True, 200_000, 64_000, "budget")
+    assert not (row.efforts or row.task_budget or row.compacts or row.system_role)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "plain"),
+    [
+        ("anthropic/claude-sonnet-5.6", "claude-sonnet-5-6"),
+        ("anthropic/claude-4.5-haiku-20251001", "claude-haiku-4-5"),
+        ("anthropic/claude-opus-4.8-fast", "claude-opus-4-8"),
+        ("anthropic/claude-3.7-sonnet:thinking", "claude-3-7-sonnet"),
+        ("claude-opus-4-0", "claude-opus-4"),
+        ("Qwen2.5-7B.gguf", "Qwen2.5-7B.gguf"),
+    ],
+)
+def test_a_gateways_spelling_names_the_same_model(spelling, plain):
+    assert plain_id(spelling) == plain and lookup(spelling).known == plain.startswith("claude")
+
+
 def test_bedrock_has_the_narrower_strict_limits():
     assert [lookup(f"{prefix}claude-sonnet-5-6").strict.tools for prefix in ("", "us.anthropic.")] == [256, 20]
 
@@ -85,7 +112,8 @@ def walked(value):
 def test_request_bodies_hold_against_the_sdks_types(scripted, desk):
     def screenshot() -> dict:
         """Show the screen."""
-        return [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}]
+        data = base64.b64encode(png()).decode()
+        return [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}]
 
     calls = ["Looking.", call("get_ticket", ticket_id="T-1"), call("screenshot"), call("missing")]
     agent, model = scripted(

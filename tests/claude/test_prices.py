@@ -1,3 +1,4 @@
+import re
 from dataclasses import astuple
 from datetime import UTC, datetime
 
@@ -95,6 +96,93 @@ def test_an_unknown_model_is_estimated_at_no_less_than_any_known_one(model, spee
 )
 def test_dated_and_cloud_ids_have_their_rates(model, dollars):
     assert cost(model, input_tokens=M) == approx(dollars)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_openrouters_spelling_has_the_models_own_rates(model):
+    dotted = re.sub(r"(\d)-(\d)", r"\1.\2", model)
+    assert tariff(f"anthropic/{dotted}") == tariff(f"openrouter/anthropic/{dotted}:thinking") == tariff(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "dollars"),
+    [
+        ("anthropic/claude-4.5-sonnet-20250929", 3),
+        ("anthropic/claude-opus-5-fast", 10),
+        ("~anthropic/claude-opus-latest", 4),
+        ("vertex_ai/claude-sonnet-4-5@20250929", 3),
+        ("bedrock/eu.anthropic.claude-sonnet-4-5-20250929-v1:0", 3.3),
+        ("databricks-claude-sonnet-4-6", 3),
+        ("Claude-Sonnet-5.6[1m]", 2),
+        ("claude-sonnet-4-0", 3),
+        ("claude-opus-4@20250514", 15),
+        ("claude-3-5-sonnet-v2@20241022", 3),
+        ("anthropic/claude-3.5-haiku", 0.8),
+    ],
+)
+def test_gateways_spellings_and_older_models_have_their_rates(model, dollars):
+    prices = tariff(model, at=JANUARY_2027)
+    assert (prices.rates(0).input, prices.estimated) == (approx(dollars), False)
+
+
+@pytest.mark.parametrize(("model", "factor"), [("claude-sonnet-5-6", 1.1), ("claude-opus-4-1@20250805", 1)])
+def test_a_region_of_vertex_adds_a_tenth_to_the_tokens_of_newer_models(model, factor):
+    tokens = {"input_tokens": 1000, "output_tokens": 1000, "cache_read_input_tokens": 1000}
+    bill = Pricer(model, regional=True).bill(tokens | {"server_tool_use": {"web_search_requests": 1}})
+    assert bill.cost == approx(cost(model, **tokens) * factor + 0.01)
+
+
+def reply(model="claude-sonnet-5-6", stop_reason="end_turn", content=(), category=None, **usage):
+    usage = {"input_tokens": M, "output_tokens": 0} | usage
+    details = {"type": "refusal", "category": category}
+    return {"model": model, "stop_reason": stop_reason, "stop_details": details, "content": content, "usage": usage}
+
+
+@pytest.mark.parametrize(
+    ("asked", "own", "replied", "dollars", "estimated"),
+    [
+        ("claude-sonnet-5-6", None, "claude-opus-5-6", 4, False),
+        ("claude-opus-5-6", None, "anthropic/claude-haiku-4.5", 1, False),
+        ("claude-sonnet-5-6", Rates(7, 7), "claude-opus-5-6", 4, False),
+        ("claude-sonnet-5-6", Rates(7, 7), "claude-sonnet-5-6-20261201", 7, False),
+        ("us.anthropic.claude-sonnet-5-6", None, "claude-sonnet-5-6", 2.2, False),
+        ("my-deployment", None, "claude-sonnet-5-6", 2, False),
+        ("claude-production", Rates(7, 7), "claude-sonnet-5-6", 7, False),
+        ("claude-sonnet-5-6", None, "claude-production", 2, True),
+    ],
+)
+def test_a_reply_is_billed_at_the_rates_of_the_model_that_gave_it(asked, own, replied, dollars, estimated):
+    iterations = [{"type": "message", "model": replied, "input_tokens": M}]
+    for message in (reply(replied), reply(replied, iterations=iterations)):
+        bill = Pricer(asked, own).bill_reply(message)
+        assert (bill.cost, bill.estimated) == (approx(dollars), estimated)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_free"),
+    [
+        ({}, True),
+        ({"category": "cyber", "output_tokens": 1}, True),
+        ({"input_tokens": 0}, True),
+        *(({"category": category}, False) for category in ("bio", "frontier_llm", "reasoning_extraction")),
+        ({"category": "cyber", "content": [{"type": "text", "text": "First"}]}, False),
+        ({"category": "cyber", "output_tokens": 50}, False),
+    ],
+)
+def test_a_refusal_before_any_output_is_free_but_for_three_categories(fields, is_free):
+    bill = Pricer("claude-sonnet-5-6").bill_reply(reply(stop_reason="refusal", **fields))
+    assert (bill.unbilled, bill.cost == 0) == (is_free, is_free)
+
+
+@pytest.mark.parametrize(("category", "output", "dollars"), [("cyber", 0, 5), ("bio", 0, 13), ("cyber", M, 53)])
+def test_an_attempt_that_a_fallback_replaced_is_billed_like_any_refusal(category, output, dollars):
+    iterations = [
+        {"type": "message", "model": "claude-fable-5-2", "input_tokens": M, "output_tokens": output},
+        {"type": "fallback_message", "model": "claude-opus-5", "input_tokens": M},
+    ]
+    content = [{"type": "fallback", "trigger": {"type": "refusal", "category": category}}]
+    bill = Pricer("claude-fable-5-2").bill_reply(reply("claude-opus-5", content=content, iterations=iterations))
+    assert bill.cost == approx(dollars)
 
 
 def test_own_rates_replace_the_estimate(scripted):

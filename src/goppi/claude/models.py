@@ -67,28 +67,46 @@ MODELS = {
     "claude-opus-4-5": replace(_V4_5, efforts=("low", "medium", "high"), retires="2027-01-22"),
     "claude-haiku-4-5": replace(_V4_5, efforts=()),
 }
-_RETIRED = re.compile(r"claude-(3-.*|sonnet-4(-0|-5)?|opus-4(-0|-1)?)")
-_PLAIN_ID = re.compile(r"claude-[a-z0-9-]+?(?=(-\d{8}|-latest|-v\d)?($|[@:]|-v\d))")
+# Retired on the Claude API, but a cloud or a gateway may still serve them.
+_V4 = replace(_V4_5, efforts=(), strict=StrictLimits(0, 0, 0), min_cached=1024)
+_RETIRED_MODELS = {
+    "claude-sonnet-4-5": replace(_V4, strict=StrictLimits()),
+    "claude-opus-4-1": replace(_V4, max_output=32_000),
+    "claude-opus-4": replace(_V4, max_output=32_000),
+    "claude-sonnet-4": _V4,
+    "claude-3-7-sonnet": _V4,
+    "claude-3-5-sonnet": replace(_V4, max_output=8192),
+    "claude-3-5-haiku": replace(_V4, max_output=8192, min_cached=2048),
+    "claude-3-haiku": replace(_V4, max_output=4096, min_cached=2048),
+}
+_PLAIN_ID = re.compile(r"claude-[a-z0-9-]+?(?=(-0)?(-\d{8}|-latest|-fast|-v\d)?($|[@:\[]|-v\d))")
+_DOT_IN_VERSION = re.compile(r"(?<=\d)\.(?=\d)")
+_VERSION_FIRST = re.compile(r"claude-([4-9](?:-\d)?)-([a-z]+)")  # Anthropic's own order until Claude 3.
 
 
+@lru_cache(maxsize=256)
 def plain_id(model_id: str) -> str:
-    """The id without a date, or a cloud's prefix and version."""
-    match = _PLAIN_ID.search(model_id)
+    """The id as the Claude API spells it, without a date, and without what a cloud or a gateway adds."""
+    spelled = _VERSION_FIRST.sub(r"claude-\2-\1", _DOT_IN_VERSION.sub("-", model_id.lower()))
+    match = _PLAIN_ID.search(spelled)
     return match[0] if match else model_id
 
 
 @lru_cache(maxsize=256)
 def lookup(model_id: str) -> Model:
-    model = MODELS.get(plain_id(model_id), Model())
-    on_a_cloud = "anthropic." in model_id or "@" in model_id  # Only the Claude API has the wider strict limits.
-    return replace(model, strict=StrictLimits()) if on_a_cloud else model
+    name = plain_id(model_id)
+    model = MODELS.get(name) or _RETIRED_MODELS.get(name, Model())
+    # Only the Claude API has the wider strict limits, and a gateway may pass a request on to a cloud.
+    elsewhere = any(sign in model_id for sign in ("anthropic.", "@", "/"))
+    return replace(model, strict=StrictLimits()) if elsewhere and model.strict.tools else model
 
 
 def is_claude(model_id: str) -> bool:
     """Else it is another maker's, behind a server that speaks the Messages API."""
-    return "claude" in model_id
+    return "claude" in model_id.lower()
 
 
 def is_retired(model_id: str) -> bool:
     """On the Claude API. The clouds set their own dates, so this explains a 404 and forbids nothing."""
-    return bool(_RETIRED.fullmatch(plain_id(model_id)))
+    name = plain_id(model_id)
+    return name in _RETIRED_MODELS or name.startswith("claude-3-")

@@ -1,21 +1,25 @@
 """What a request cost, and the most that one can cost. Rates come from genai-prices, offline."""
 
+import re
 import time
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
 
-from goppi.claude.models import is_claude, plain_id
+from goppi.claude.models import is_claude, lookup, plain_id
 from goppi.core.charges import DAY
 from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
 
 _US_ONLY = 1.1
+_REGIONAL = 1.1  # On Vertex, for the models from 4.5 on. An id on Bedrock says by itself whether it is regional.
+_BEFORE_4_5 = re.compile(r"claude-(3-.*|sonnet-4|opus-4|opus-4-1)")
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # Others are free until there is output.
+_ANSWERS = ("message", "fallback_message")  # The kinds of iteration that answer the conversation itself.
 _PRICE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 
 
@@ -70,14 +74,27 @@ class Tariff:
                 return rates
         raise AssertionError("no tier")
 
+    def times(self, factor: float) -> "Tariff":
+        """With each token dearer by `factor`. The fee for a search stays."""
+        tiers = []
+        for start, rates in self.tiers:
+            *per_token, search = astuple(rates)
+            scaled: list[Any] = [rate and rate * factor for rate in per_token]
+            tiers.append((start, Rates(*scaled, web_search=search)))  # type: ignore[misc]
+        return Tariff(tuple(tiers), self.estimated)
+
 
 @lru_cache(maxsize=256)
-def _listed(model_id: str, day: int, fast: bool) -> Tariff | None:
+def _listed(model_id: str, day: int, fast: bool, regional: bool = False) -> Tariff | None:
     from genai_prices.data_snapshot import get_snapshot  # A tenth of a second, which only a run should pay.
 
     providers = {provider.id: provider for provider in get_snapshot().providers}
-    model = providers["aws"].find_model(model_id.rpartition("/")[2]) if "anthropic." in model_id else None
-    model = model or providers["anthropic"].find_model(plain_id(model_id))
+    model, name = None, plain_id(model_id)
+    if "anthropic." in model_id:
+        model = providers["aws"].find_model(model_id.rpartition("/")[2])
+    elif "anthropic/" in model_id and model_id.endswith(("-fast", "-latest")):  # Names that only OpenRouter has.
+        model = providers["openrouter"].find_model(model_id)
+    model = model or providers["anthropic"].find_model(name)
     if model is None:
         return None
     price = model.get_prices(datetime.fromtimestamp(day * DAY, UTC), {"speed": "fast"} if fast else None)
@@ -89,7 +106,8 @@ def _listed(model_id: str, day: int, fast: bool) -> Tariff | None:
         at_tier: list[Any] = [_rate_past(column, start) for column in columns]
         return Rates(*at_tier, web_search=search)  # type: ignore[misc]
 
-    return Tariff(tuple((start, rates(start)) for start in sorted(starts, reverse=True)))
+    listed = Tariff(tuple((start, rates(start)) for start in sorted(starts, reverse=True)))
+    return listed.times(_REGIONAL) if regional and not _BEFORE_4_5.fullmatch(name) else listed
 
 
 def _rate_past(price: Any, start: int) -> float | None:
@@ -109,9 +127,9 @@ def _dearest(day: int, fast: bool) -> Tariff:
     return Tariff(((-1, dearest),), estimated=True)
 
 
-def tariff(model_id: str, *, at: float | None = None, fast: bool = False) -> Tariff:
+def tariff(model_id: str, *, at: float | None = None, fast: bool = False, regional: bool = False) -> Tariff:
     day = int((time.time() if at is None else at) // DAY)
-    return _listed(model_id, day, fast) or _dearest(day, fast)
+    return _listed(model_id, day, fast, regional) or _dearest(day, fast)
 
 
 def read_usage(usage: Json) -> Usage:
@@ -142,18 +160,35 @@ class Pricer:
 
     model: str
     own: Rates | None = None
+    regional: bool = False  # As `Transport.regional`.
 
     def tariff(self, model: str | None = None, *, fast: bool = False) -> Tariff:
         if model and plain_id(model) != plain_id(self.model):  # A reply may add a date, or drop a cloud's prefix.
-            return tariff(model, fast=fast)
-        return Tariff(((-1, self.own),)) if self.own else tariff(self.model, fast=fast)
+            return tariff(model, fast=fast, regional=self.regional)
+        return Tariff(((-1, self.own),)) if self.own else tariff(self.model, fast=fast, regional=self.regional)
 
     def bill_reply(self, message: Json) -> Bill:
         """The bill for a whole reply, which depends on the model that gave it and on how it ended."""
-        bill = self.bill(message.get("usage") or {}, message.get("model"))
-        if _is_free_refusal(message):
-            return structs.replace(bill, cost=0.0, estimated=False, split=Split(), unbilled=True)
-        return bill
+        usage = message.get("usage") or {}
+        attempts = usage.get("iterations") or [usage]
+        paid = attempts
+        if _refusals_are_free(message):
+            paid = [attempt for attempt in attempts[:-1] if not _is_before_output(attempt)]
+            has_output = any(block["type"] != "fallback" for block in message.get("content") or ())
+            if has_output or message.get("stop_reason") != "refusal" or not _is_before_output(attempts[-1]):
+                paid.append(attempts[-1])
+        bill = self.bill(usage | {"iterations": paid} if 0 < len(paid) < len(attempts) else usage, message.get("model"))
+        return bill if paid else structs.replace(bill, cost=0.0, estimated=False, split=Split(), unbilled=True)
+
+    def _other_model(self, answered_by: str | None) -> tuple[str | None, bool]:
+        """The model that replied, if its rates apply in place of this one's, and whether the choice is a guess."""
+        if not answered_by or plain_id(answered_by) == plain_id(self.model):
+            return None, False
+        if self.own and not lookup(self.model).known:  # The rates are for whatever stands behind that name.
+            return None, False
+        if is_claude(answered_by) and not tariff(answered_by).estimated:
+            return answered_by, False
+        return None, not self.own  # Another maker's model, or a gateway's alias, counts as the one that was asked for.
 
     def bill(self, reported: Json, answered_by: str | None = None) -> Bill:
         """From a reply's `usage` and `model`. Totals leave out compaction and other models: iterations come first."""
@@ -161,13 +196,10 @@ class Pricer:
         parts = reported.get("iterations") or [reported]
         total, context = Usage(), 0
         cost = read = output = searching = uncached = 0.0
-        # Another maker's model behind a compatible server is priced as the Claude that was asked for.
-        estimated = bool(answered_by and not self.own and not is_claude(answered_by))
-        # The user's own rates are for whichever model an alias or a deployment's name stands for.
-        is_alias = self.own and not is_claude(self.model)
-        replier = answered_by if answered_by and is_claude(answered_by) and not is_alias else None
+        replier, estimated = self._other_model(answered_by)
         for part in parts:
-            usage, prices = read_usage(part), self.tariff(part.get("model") or replier, fast=fast)
+            model = replier if part.get("model") in (None, answered_by) else part["model"]
+            usage, prices = read_usage(part), self.tariff(model, fast=fast)
             rates = prices.rates(prompt := usage.prompt)
             total += usage
             cost += rates.cost(usage, geo)
@@ -176,7 +208,7 @@ class Pricer:
             searching += usage.web_searches * rates.web_search
             uncached += prompt * rates.input
             estimated |= prices.estimated
-            if part.get("type", "message") in ("message", "fallback_message"):
+            if part.get("type", "message") in _ANSWERS:
                 context = prompt + usage.output
         saved = (uncached + output) * geo / 1e6 + searching - cost if total.cache_read or total.cache_write else 0
         if searches := max(0, read_usage(reported).web_searches - total.web_searches):
@@ -186,10 +218,17 @@ class Pricer:
         return Bill(total, cost, estimated, context, Split(read * geo / 1e6, output * geo / 1e6, searching, saved))
 
 
-def _is_free_refusal(message: Json) -> bool:
-    if message.get("stop_reason") != "refusal" or message.get("content"):
-        return False
-    return (message.get("stop_details") or {}).get("category") not in _BILLED_REFUSALS
+def _refusals_are_free(message: Json) -> bool:
+    """Whether a model refused, at the end or before a fallback took over, and only in categories that are free."""
+    refusals = [block.get("trigger") for block in message.get("content") or () if block["type"] == "fallback"]
+    if message.get("stop_reason") == "refusal":
+        refusals.append(message.get("stop_details"))
+    return bool(refusals) and all((each or {}).get("category") not in _BILLED_REFUSALS for each in refusals)
+
+
+def _is_before_output(attempt: Json) -> bool:
+    """A stream counts one token of output as soon as it opens."""
+    return attempt.get("type", "message") in _ANSWERS and (attempt.get("output_tokens") or 0) <= 1
 
 
 def geo_factor(request_or_usage: Json) -> float:

@@ -26,6 +26,7 @@ _CLOUD_CLIENTS = {
 class Transport(ABC):
     secrets: tuple[str, ...] = ()
     platform: Platform = CLAUDE
+    regional = False  # It goes to one of Vertex's regions, which cost more than its global endpoint.
     first_party = True  # The clouds lack some of the Claude API's features.
     has_cache = True  # A replay has none: its counts are those of the recorded run.
 
