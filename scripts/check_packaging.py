@@ -1,6 +1,7 @@
 """Install goppi as its users would, outside the checkout, and use it. Run with `make test-packaging`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = [sys.executable, "-m", "uv"]
+_OUTSIDE = re.compile(r"AWS_|GOOGLE_|CLOUD_ML_|\w+_PROXY$", re.IGNORECASE)
 AGENT = 'from goppi import Agent\nagent = Agent(api_key="dummy", base_url="http://127.0.0.1:9")\n'
 # For each extra: a program that needs it and ends by itself.
 USES = {
@@ -19,6 +21,36 @@ USES = {
     "serve": "from a import agent; from goppi.service import create_app; create_app([agent]).openapi()",
     "cluster": "import goppi.store.postgres; from goppi.cluster import TemporalScheduler",
 }
+# For each cloud's extra: a request through its client to a local mock, with credentials that need its package.
+CLOUD = f"""
+import sys
+sys.path.insert(0, {str(ROOT / "tests/claude")!r})
+from aiohttp import web
+from anthropic import AsyncAnthropicBedrock, AsyncAnthropicVertex
+from wire import gateway, serve
+from goppi import Agent
+from goppi.testing import ScriptedModel
+
+async def give_token(request):
+    return web.json_response({{"access_token": "dummy", "expires_in": 3600}})
+
+def bedrock():
+    return AsyncAnthropicBedrock(base_url=url, aws_region="us-east-1", aws_access_key="DUMMY", aws_secret_key="dummy")
+
+def vertex():
+    try:
+        from google.oauth2.credentials import Credentials
+    except ImportError:  # The client then fails as it starts to look for credentials.
+        expired = None
+    else:
+        expired = Credentials(None, refresh_token="dummy", token_uri=token_url, client_id="a", client_secret="b")
+    return AsyncAnthropicVertex(base_url=url, region="global", project_id="dummy", credentials=expired)
+
+with serve(gateway(ScriptedModel(["Hello"]), [])) as url, serve(give_token) as token_url:
+    client = {{"bedrock": bedrock, "vertex": vertex}}[sys.argv[1]]()
+    assert Agent(client=client, store=":memory:").run("Hi").text == "Hello"
+"""
+CLOUDS = ("bedrock", "vertex")
 TYPED = """
 from typing import assert_type
 from pydantic import BaseModel
@@ -46,6 +78,8 @@ async def main() -> None:
 def run(*command, cwd, offline=False, fails=False):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("ANTHROPIC_", "GOPPI_"))}
     env |= {"UV_PYTHON_DOWNLOADS": "never"} | ({"PYTHONPATH": str(ROOT / "tests/offline")} if offline else {})
+    if offline:  # It reaches only its own mocks, with no proxy and with none of this machine's cloud settings.
+        env = {name: value for name, value in env.items() if not _OUTSIDE.match(name)}
     done = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if bool(done.returncode) != fails:
         sys.exit(f"{done.stdout}{done.stderr}Exit code {done.returncode}: {' '.join(map(str, command))}")
@@ -76,6 +110,15 @@ def installed(folder, python, *what, pip=False):
     return venv / "bin"
 
 
+def check_clouds(folder, wheel, sdk_alone):
+    for extra in CLOUDS:
+        said = run(sdk_alone / "python", "-c", CLOUD, extra, cwd=folder, offline=True, fails=True)
+        assert f"pip install 'goppi[{extra}]'" in said, said
+        alone = installed(folder, sys.executable, f"{wheel}[{extra}]")
+        run(alone / "python", "-c", CLOUD, extra, cwd=folder, offline=True)
+        print(f"ok: the extra {extra} alone gets a reply from a mock, and is named where it is missing")
+
+
 def main(folder):
     run(*UV, "build", "--out-dir", folder, ROOT, cwd=folder)  # The wheel is built from the source archive.
     (wheel,) = folder.glob("*.whl")
@@ -88,11 +131,13 @@ def main(folder):
             print(f"ok: the demo on Python {version}, from {'the wheel' if source is wheel else 'git'}")
 
     core, extras = installed(folder, sys.executable, wheel), tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert USES.keys() == extras["project"]["optional-dependencies"].keys() - {"dev"}
+    assert {*USES, *CLOUDS} == extras["project"]["optional-dependencies"].keys() - {"dev"}
+    alone = {extra: installed(folder, sys.executable, f"{wheel}[{extra}]") for extra in USES}
     for extra, program in USES.items():
         assert f"goppi[{extra}]" in run(core / "python", "-c", program, cwd=folder, offline=True, fails=True), extra
-        run(installed(folder, sys.executable, f"{wheel}[{extra}]") / "python", "-c", program, cwd=folder, offline=True)
+        run(alone[extra] / "python", "-c", program, cwd=folder, offline=True)
         print(f"ok: the extra {extra} works alone, and is named where it is missing")
+    check_clouds(folder, wheel, alone["sdk"])
     commands = {"serve": [["ui"], ["serve", "a.py"]], "cluster": [["worker", "a.py", "--temporal", "localhost:7233"]]}
     for extra, each in commands.items():
         for words in each:
@@ -106,7 +151,7 @@ def main(folder):
     # The tests themselves, with each of goppi's own dependencies at its lower bound, and then on the newer Python.
     tests = [ROOT / "tests", "-n", "2", "-q", "-m", "not long", "-p", "no:cacheprovider"]
     lowest = installed(
-        folder, pythons["3.11"], "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join(USES)}]"
+        folder, pythons["3.11"], "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join([*USES, *CLOUDS])}]"
     )
     (folder / "lowest.txt").write_text(
         run(*UV, "pip", "freeze", "--quiet", "--exclude-editable", "--python", lowest.parent, cwd=folder)

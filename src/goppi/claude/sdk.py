@@ -1,15 +1,18 @@
 """The transport for `client=`: any async client of the `anthropic` package, with its own credentials."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from importlib import import_module
 from typing import Any
 
 from goppi.claude.failures import Failure
 from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
+from goppi.claude.platforms import CLAUDE, VERTEX
 from goppi.claude.stream import Reader
 from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud, platform_of
 from goppi.core.errors import SetupError, needs_extra
-from goppi.core.values import decode, encode
+from goppi.core.values import decode
 
 with needs_extra("sdk", "client="):
     import anthropic
@@ -17,14 +20,19 @@ with needs_extra("sdk", "client="):
     from anthropic._base_client import AsyncAPIClient
 
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
+_EXTRAS_BY_PACKAGE = {"boto3": "bedrock", "botocore": "bedrock", "google": "vertex", "requests": "vertex"}
 
 
 class SdkTransport(Transport):
     def __init__(self, client: object, headers: dict[str, str]) -> None:
         if not isinstance(client, AsyncAPIClient):
             raise SetupError(f"client= takes an async client such as AsyncAnthropic(), not {type(client).__name__}")
+        if isinstance(client, anthropic.AsyncAnthropicBedrock):
+            with needs_extra("bedrock", "A Bedrock client"):  # Now, and not after a reply has been paid for.
+                import_module("botocore")
         self._client: Any = client
         self.platform = platform_of(client)
+        self.regional = self.platform is VERTEX and getattr(client, "region", None) != "global"
         self.first_party = not is_cloud(client)
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
@@ -36,30 +44,15 @@ class SdkTransport(Transport):
         self.account = (str(client.base_url), hash(self._given), (own | headers).get(WORKSPACE))
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
-        data = b"".join(body)
         try:
-            stream = await self._client.post(
-                "/v1/messages",
-                cast_to=object,
-                stream=True,
-                stream_cls=anthropic.AsyncStream[object],
-                options={
-                    "max_retries": 0,
-                    "follow_redirects": False,
-                    "headers": merged(self._headers, {BETA: betas}) if betas else self._headers,
-                },
-                **({"content": data} if self._takes_bytes else {"body": decode(data)}),
-            )
+            stream = await self._open(b"".join(body), betas)
             async with stream:
                 self._begin(stream.response, reader)
                 await _relay(stream, reader)
             return
         except anthropic.APIStatusError as error:
-            if reader.status:  # An error event among Bedrock's frames.
-                reader.feed(_frame(error.body))
-            else:
-                self._begin(error.response, reader)
-                reader.feed(error.response.content)
+            self._begin(error.response, reader)
+            reader.feed(error.response.content)
             return
         except (anthropic.APIConnectionError, httpx2.HTTPError) as error:
             if reader.complete:
@@ -74,12 +67,35 @@ class SdkTransport(Transport):
         except Exception as error:
             if reader.complete:
                 return
-            message = f"{type(error).__name__}: {error}"
+            message = _missing_package(error) or f"{type(error).__name__}: {error}"
             if reader.status and not isinstance(error, ImportError):  # Such as a frame with a wrong checksum.
                 failure = Failure("broken_stream", message)
             else:  # Mostly credentials that are missing or cannot be refreshed.
                 failure = Failure("client", message, retryable=False, sent=bool(reader.status))
         raise failure  # Outside the handlers: the SDK's errors hold the request's headers.
+
+    async def _open(self, data: bytes, betas: str) -> Any:
+        try:
+            return await self._post(data, betas)
+        except anthropic.AuthenticationError:
+            if self.platform is not CLAUDE or getattr(self._client, "credentials", None) is None:
+                raise
+        # The client has dropped the refused token and will fetch another. With its retries off, only we can resend.
+        return await self._post(data, betas)
+
+    async def _post(self, data: bytes, betas: str) -> Any:
+        return await self._client.post(
+            "/v1/messages",
+            cast_to=object,
+            stream=True,
+            stream_cls=anthropic.AsyncStream[object],
+            options={
+                "max_retries": 0,
+                "follow_redirects": False,
+                "headers": merged(self._headers, {BETA: betas}) if betas else self._headers,
+            },
+            **({"content": data} if self._takes_bytes else {"body": decode(data)}),
+        )
 
     def _begin(self, response: httpx2.Response, reader: Reader) -> None:
         # A token that the client fetches for itself shows only on the request.
@@ -96,8 +112,19 @@ def _has_aws_frames(response: httpx2.Response) -> bool:
     return "amazon.eventstream" in response.headers.get("content-type", "")
 
 
-def _frame(event: object) -> bytes:
-    return b"data: %b\n\n" % encode(event)
+def _missing_package(error: Exception) -> str | None:
+    """The SDK imports a cloud's package when it first needs it, and its error names none of goppi's extras."""
+    cause = error.__cause__ or error
+    name = (cause.name or "") if isinstance(cause, ModuleNotFoundError) else ""
+    extra = _EXTRAS_BY_PACKAGE.get(name.partition(".")[0])
+    return extra and f"this client needs {name}: pip install 'goppi[{extra}]'"
+
+
+async def _aws_events(stream: Any) -> AsyncGenerator[bytes, None]:
+    """Bedrock's frames as server-sent events. The stream's public iterator drops pings, which show that it is alive."""
+    async with aclosing(stream._iter_events()) as events:
+        async for event in events:
+            yield b"data: %b\n\n" % event.data.replace("\n", " ").encode()
 
 
 async def _relay(stream: Any, reader: Reader) -> None:
@@ -105,9 +132,9 @@ async def _relay(stream: Any, reader: Reader) -> None:
     with suppress(TimeoutError):
         async with (
             asyncio.timeout(None) as linger,
-            aclosing(aiter(stream if framed else stream.response.aiter_bytes())) as parts,
+            aclosing(_aws_events(stream) if framed else stream.response.aiter_bytes()) as parts,
         ):
             async for part in parts:
-                reader.feed(_frame(part) if framed else part)
+                reader.feed(part)
                 if reader.complete and linger.when() is None:
                     linger.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
