@@ -94,13 +94,15 @@ def dump(db):
     """Python's own `iterdump` cannot restore a full-text index. Rows go in before triggers exist."""
     for name in ("application_id", "user_version"):
         yield f"PRAGMA {name} = {db.execute(f'PRAGMA {name}').fetchone()[0]};"
-    query = "SELECT name, type, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT GLOB 'search_*'"
+    query = """SELECT name, type, sql FROM sqlite_master
+        WHERE sql NOT NULL AND name NOT IN (SELECT name FROM pragma_table_list WHERE type = 'shadow')"""
     for name, kind, sql in db.execute(f"{query} ORDER BY type != 'table'").fetchall():
         yield f"{sql};"
         if kind == "table":
-            columns = ["rowid"] * (name == "search") + [row[1] for row in db.execute(f"PRAGMA table_info({name})")]
+            is_index = sql.startswith("CREATE VIRTUAL")
+            columns = ["rowid"] * is_index + [row[1] for row in db.execute(f"PRAGMA table_info({name})")]
             for row in db.execute(f"SELECT {', '.join(columns)} FROM {name}"):
-                target = "search (rowid, terms)" if name == "search" else name
+                target = f"{name} (rowid, terms)" if is_index else name
                 yield f"INSERT INTO {target} VALUES ({', '.join(map(_literal, row))});"
 
 

@@ -19,7 +19,7 @@ def build(monkeypatch):
 
 def steps(store, work):
     """Of SQLite's virtual machine: unlike time, the same on any machine."""
-    count, db = [], store.database._reader.open()
+    count, db = [], store.database._file.open().reader
     db.set_progress_handler(lambda: count.append(1), 50)
     work(store)
     db.set_progress_handler(None, 0)

@@ -213,7 +213,6 @@ def with_secrets(scripted, desk):
 
 
 def holding_secrets():
-    """Read by another process: closing a file would drop this one's locks on it."""
     return subprocess.run(["grep", "-rli", "SECRET", "."], capture_output=True, check=False).stdout.split()
 
 

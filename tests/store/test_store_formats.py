@@ -19,6 +19,7 @@ from goppi.testing import ScriptedModel
 
 def restore(version):
     with closing(sqlite3.connect("runs.db")) as db:
+        db.execute("PRAGMA synchronous = OFF")
         db.executescript((FOLDER / f"{version}.sql").read_text(encoding="utf-8"))
     return open_store("runs.db")
 
@@ -45,8 +46,8 @@ def test_the_newest_journal_has_every_type_of_entry():
 @pytest.mark.parametrize("version", VERSIONS)
 def test_an_upgraded_journal_has_the_tables_of_a_new_one(version):
     def tables(store):
-        with closing(sqlite3.connect(store.location)) as db:
-            return sorted(db.execute("SELECT name, sql FROM sqlite_master"))
+        with closing(sqlite3.connect(store.location)) as db:  # The parts of the search index come and go.
+            return sorted(db.execute("SELECT name, sql FROM sqlite_master WHERE name NOT GLOB 'search_[0-9]*'"))
 
     assert tables(restore(version)) == tables(open_store("new.db"))
 

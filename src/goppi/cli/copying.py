@@ -26,7 +26,7 @@ def copy(
         from goppi.store.postgres.store import PostgresStore
 
     try:
-        old = open_store(source, create=False)
+        old = open_store(source, create=False, read_only=True)
     except NotFound:
         raise NotFound(f"There is no store at {source} to copy.") from None
     new = open_store(destination)

@@ -13,7 +13,10 @@ DEFAULT_PATH = ".goppi/runs.db"
 MEMORY = ":memory:"
 
 
-def open_store(location: str | os.PathLike[str] | None = None, *, create: bool = True) -> Store:
+def open_store(
+    location: str | os.PathLike[str] | None = None, *, create: bool = True, read_only: bool = False
+) -> Store:
+    """`read_only` leaves a SQLite file in the format that it has."""
     location = os.fspath(location or os.environ.get("GOPPI_STORE") or DEFAULT_PATH)
     if location == MEMORY:
         return SqliteStore(None)
@@ -28,7 +31,7 @@ def open_store(location: str | os.PathLike[str] | None = None, *, create: bool =
         path = Path(location).expanduser().resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise SetupError(f"The store {location!r} is not a usable path: {error}") from None
-    return open_sqlite(path, create=create)
+    return open_sqlite(path, create=create, read_only=read_only)
 
 
 def is_postgres(location: str) -> bool:

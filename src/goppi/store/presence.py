@@ -1,7 +1,8 @@
 """Whether the holder of a run is alive, known at once and without leases.
 
 A process keeps a lock on a file of its own, which the system lets go however the process ends. That
-holds across containers and reboots, where a process id does not. SQLite supplies the portable lock.
+holds across containers and reboots, where a process id does not. It is a lock that the process's own code cannot drop,
+or else SQLite's. Others test it by reading the file through SQLite, which meets either kind.
 """
 
 import os
@@ -13,6 +14,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from goppi.store.holders import Holders, new_name
+from goppi.store.locks import WHOLE_FILE, FileLocks
 
 in_sqlite = threading.Lock()  # Held while this module uses SQLite, so that a fork can wait for that to end.
 
@@ -22,19 +24,26 @@ class Presence(Holders):
         super().__init__()
         self._folder = folder
         self._when_absent = "ended" if folder else "unreachable"
-        self._db: sqlite3.Connection | None = None
+        self._lock: FileLocks | sqlite3.Connection | None = None
 
     def disown(self) -> None:
         """A forked child would otherwise take its parent's lock for its own, and for ever."""
         super().disown()
-        if self._db:
-            self._db.close()
-        self._db = None
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def renew(self) -> None:
+        """Make this process's file again if someone has deleted it, as a cleaner of old files may."""
+        if self._folder and self._name and not os.access(f"{self._folder}/{self._name}", os.F_OK):
+            with in_sqlite:
+                if not (self._folder / self._name).exists():
+                    self._lock_own_file(self._name)
 
     def _announce(self) -> None:
         self._sweep()
         with in_sqlite:
-            self._name = self._name or self._lock_own_file()
+            self._name = self._name or self._lock_own_file(new_name())
 
     def _is_present(self, name: str) -> bool:
         return self._folder is not None and _is_locked(self._folder / name)
@@ -47,16 +56,24 @@ class Presence(Holders):
                 if time.time() - file.stat().st_mtime > 60 and not _is_locked(file):
                     file.unlink()
 
-    def _lock_own_file(self) -> str:
-        name = new_name()
+    def _lock_own_file(self, name: str) -> str:
         if self._folder:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            db = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)
-            db.execute("PRAGMA journal_mode = OFF")
-            db.execute("BEGIN EXCLUSIVE")
-            self._db = db
-            weakref.finalize(self, _withdraw, db, self._folder / name, os.getpid())
+            self._lock = _lock(self._folder / name)
+            weakref.finalize(self, _withdraw, self._lock, self._folder / name, os.getpid())
         return name
+
+
+def _lock(file: Path) -> FileLocks | sqlite3.Connection:
+    if (locks := FileLocks(file, create=True)).work:
+        if not locks.take(WHOLE_FILE, "exclusive", patience=5):
+            locks.close()
+            raise sqlite3.OperationalError("database is locked")
+        return locks
+    db = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+    db.execute("PRAGMA journal_mode = OFF")
+    db.execute("BEGIN EXCLUSIVE")
+    return db
 
 
 def _is_locked(file: Path) -> bool:
@@ -68,7 +85,7 @@ def _is_locked(file: Path) -> bool:
     return False
 
 
-def _withdraw(db: sqlite3.Connection, file: Path, pid: int) -> None:
+def _withdraw(lock: FileLocks | sqlite3.Connection, file: Path, pid: int) -> None:
     if pid == os.getpid():  # Not in a forked child.
-        db.close()
+        lock.close()
         file.unlink(missing_ok=True)

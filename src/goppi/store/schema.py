@@ -8,6 +8,7 @@ from pathlib import Path
 from goppi.core.errors import StoreError
 
 APPLICATION_ID = int.from_bytes(b"gppi")
+FROM_FORMAT_1 = "format 1"  # Stays in the table `unerased` until the first prune of an upgraded file.
 
 # MIGRATIONS[n] takes a file from version n to n + 1. Never edit one that has been released.
 MIGRATIONS: list[list[str]] = [
@@ -100,6 +101,18 @@ MIGRATIONS: list[list[str]] = [
         # Prunes whose deleted rows may still be in the file's free space.
         "CREATE TABLE unerased (prune BLOB NOT NULL)",
     ],
+    # Journals now have entries that format 1 cannot read, and a prune no longer rewrites the file.
+    [
+        # `part` is the lowest number of the runs in the table `search_<part>`, and `last` is the highest.
+        """CREATE TABLE search_parts (
+            part INTEGER PRIMARY KEY, last INTEGER NOT NULL, size INTEGER NOT NULL, has_deleted INTEGER NOT NULL
+        )""",
+        "DROP TABLE search",
+        "UPDATE runs SET unindexed = 'upgrade' WHERE unindexed IS NULL",
+        "CREATE INDEX blob_uses_by_digest ON blob_uses (digest)",
+        # A new file has its version set only after all migrations, so this marks only files that format 1 wrote.
+        f"INSERT INTO unerased SELECT '{FROM_FORMAT_1}' FROM pragma_user_version WHERE user_version = 1",
+    ],
 ]
 
 
@@ -109,7 +122,6 @@ def create_private(path: Path) -> None:
     ignore = path.with_name(".gitignore")
     if path.parent.name == ".goppi" and not (ignore.exists() and ignore.stat().st_size):  # A crash leaves it empty.
         ignore.write_text("*\n", encoding="utf-8")
-    # O_EXCL also matters for another reason: closing an existing file would drop SQLite's locks on it.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
@@ -127,8 +139,6 @@ def check(db: sqlite3.Connection, location: str) -> int:
 
 def check_file(path: Path) -> None:
     """As `check`, through a connection that will not tidy up after a stranger's crash."""
-    if not path.is_file() or path.stat().st_size == 1:  # SQLite takes one byte for an empty database.
-        raise sqlite3.DatabaseError("file is not a database")
     if Path(f"{path}-wal").exists():
         access = "mode=ro"  # Any other would fold the WAL into the file.
     elif Path(f"{path}-journal").exists():

@@ -3,19 +3,21 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from goppi.core.entries import Started
 from goppi.core.errors import Conflict, NotFound, StoreError
-from goppi.store import presence, pruning, schema
+from goppi.store import erasing, presence, pruning, schema, search_parts
 from goppi.store.base import Append
 from goppi.store.connection import Database
 from goppi.store.search import Document
 from goppi.store.sql import RELEASE, SqlStore, refusal
-from goppi.store.tables import IS_CANCEL, LENGTH, MAX_ENTRIES, PAGE, SEQ_BITS, charge_row
+from goppi.store.tables import IS_CANCEL, LENGTH, MAX_ENTRIES, SEQ_BITS, charge_row
 
 _GATE = f"""SELECT number, holder, {LENGTH}, status, EXISTS (SELECT 1 FROM inbox WHERE run = number AND {IS_CANCEL})
     FROM runs WHERE id = ?"""
@@ -24,26 +26,33 @@ _CREATE = """INSERT INTO runs (
     unindexed
 ) VALUES (?, ?, ?, 'running', 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 _MARK = "UPDATE runs SET unindexed = iif(?, NULL, unindexed) WHERE number = ? AND unindexed = ?"
+_PRUNE_STEP = 20  # Runs.
+_PRUNE_SECONDS = 0.03  # A prune commits once a transaction has taken this long.
+_PRUNE_PAUSE = 0.01  # Longer than a waiting writer sleeps between two tries.
 
-_open: "weakref.WeakValueDictionary[tuple[Path, int], SqliteStore]" = weakref.WeakValueDictionary()
+_open: "weakref.WeakValueDictionary[Path, SqliteStore]" = weakref.WeakValueDictionary()
+_on_files: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()  # Also those that are not shared, or no longer.
 _opening = threading.Lock()
 _forking = ExitStack()
 
 
-def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
+def open_sqlite(path: Path, *, create: bool, read_only: bool = False) -> "SqliteStore":
     """All of a process's agents share one store for each file."""
     try:
         with _opening:
+            if (store := _open.get(path)) and store._database.is_lost:
+                # SQLite would share what it knows of the old files with any new connection in this process.
+                _open.pop(path)._database.close()
+                store = None
             if create:
                 schema.create_private(path)
             elif not path.exists():
                 raise NotFound(f"There is no store at {path}; give --store or set GOPPI_STORE.")
-            file = path.stat()
-            # An empty file is a new one, even if it has the inode of a deleted store.
-            if (store := _open.get(key := (path, file.st_ino))) is None or not file.st_size:
-                schema.check_file(path)
-                store = _open[key] = SqliteStore(path)
-            return store
+            if not path.is_file() or path.stat().st_size == 1:  # SQLite takes one byte for an empty database.
+                raise sqlite3.DatabaseError("file is not a database")
+            if store is None and (read_only or not os.access(path, os.W_OK)):
+                return SqliteStore(path, read_only=True)
+            return store or _open.setdefault(path, SqliteStore(path))
     except (OSError, sqlite3.Error) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise StoreError(
@@ -54,7 +63,7 @@ def open_sqlite(path: Path, *, create: bool) -> "SqliteStore":
 def _before_fork() -> None:
     """A child that inherits a connection believes that it has the parent's locks, and its commits get lost."""
     _forking.enter_context(_opening)
-    for store in list(_open.values()):
+    for store in list(_on_files):
         _forking.enter_context(store._database.disconnected())
     _forking.enter_context(presence.in_sqlite)
 
@@ -65,7 +74,7 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     _after_fork()
-    for store in list(_open.values()):
+    for store in list(_on_files):
         store.disown()
 
 
@@ -74,27 +83,32 @@ if hasattr(os, "register_at_fork"):
 
 
 class SqliteStore(SqlStore):
-    def __init__(self, path: Path | None) -> None:
-        self._database = Database(path)
-        super().__init__(self._database, presence.Presence(path and Path(f"{path}-holders")))
+    def __init__(self, path: Path | None, *, read_only: bool = False) -> None:
+        self._database = Database(path, read_only=read_only)
+        self._presence = presence.Presence(path and Path(f"{path}-holders"))
+        super().__init__(self._database, self._presence)
+        if path:
+            _on_files.add(self)
 
     def new_token(self) -> str:
-        try:
-            return self._holders.new_token()
-        except (OSError, sqlite3.Error) as error:
-            raise StoreError(f"Cannot write beside the store {self.location} ({error}); choose another.") from None
+        with self._beside_the_store():
+            self._presence.renew()
+            return self._presence.new_token()
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
+        with self._beside_the_store():
+            self._presence.renew()
         with self._database.writing(durable=any(a.durable for a in batch), size=sum(map(_size, batch))) as db:
             return _append_all(db, batch)
 
     def append_now(self, batch: Sequence[Append]) -> list[bool | Exception] | None:
-        size = 0
+        size, begins_or_ends = 0, False
         for append in batch:
             if append.durable:
                 return None
             size += _size(append)
-        if not (db := self._database.begin_now(size)):
+            begins_or_ends = begins_or_ends or append.releases or not append.seq
+        if not (db := self._database.begin_now(size, check_files=begins_or_ends)):
             return None
         try:
             results = _append_all(db, batch)
@@ -106,35 +120,76 @@ class SqliteStore(SqlStore):
             self._database.end_now(db)
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
-        with self._database.writing(durable=True) as db:
-            if doomed := self._doomed(db, run_ids, before):
-                pruning.delete(db, list(doomed.values()))
-                db.execute("INSERT INTO search (search) VALUES ('optimize')")  # Until then it keeps deleted terms.
-                db.execute("INSERT INTO unerased VALUES (randomblob(8))")
-            unerased = db.execute("SELECT prune FROM unerased").fetchall()
-        if unerased:
-            try:
-                self._database.erase_freed()
-            except StoreError as error:
-                raise StoreError(f"{error} The runs are deleted, but their bytes stay until the next prune.") from error
+        """In short transactions, so that other writers go on. If it is cut short, the next prune erases for it."""
+        doomed = self._database.read(lambda db: self._doomed(db, run_ids, before))
+        deleted = self._delete(doomed, set(run_ids), before)
+        try:
+            self._erase()
+        except StoreError as error:
+            raise StoreError(f"{error} The runs are deleted, but their bytes stay until the next prune.") from error
+        if spared := [run_id for run_id in run_ids if run_id not in deleted]:
+            raise Conflict(f"Run {spared[0]} was not deleted: someone else used or deleted it meanwhile.")
+        return [run_id for run_id in doomed if run_id in deleted]
+
+    def _delete(self, doomed: dict[str, int], named: set[str], before: float | None) -> set[str]:
+        """The newest go first, since a run may go only after those that build on it, or with them."""
+        remaining = sorted(doomed, key=doomed.__getitem__)
+        step: dict[str, int] = {}  # What one step could not delete stays here for the next.
+        deleted: set[str] = set()
+        while remaining:
             with self._database.writing() as db:
-                db.executemany("DELETE FROM unerased WHERE prune = ?", unerased)
-        return list(doomed)
+                deadline = time.monotonic() + _PRUNE_SECONDS
+                while remaining and time.monotonic() < deadline:
+                    step |= {run_id: doomed[run_id] for run_id in remaining[-_PRUNE_STEP:]}
+                    del remaining[-_PRUNE_STEP:]
+                    gone = pruning.choose_again(db, self._holders.is_alive, step, named, before)
+                    search_parts.delete(db, gone.values())
+                    pruning.delete(db, list(gone.values()))
+                    deleted.update(gone)
+                    step = {run_id: number for run_id, number in step.items() if run_id not in gone}
+                db.execute("INSERT INTO unerased VALUES (randomblob(8))")
+            self._let_others_write()
+        return deleted
+
+    def _erase(self) -> None:
+        unerased = [prune for (prune,) in self._database.query("SELECT prune FROM unerased")]
+        if unerased in ([], [schema.FROM_FORMAT_1]):
+            return
+        while True:
+            with self._database.writing() as db:
+                if not search_parts.merge_one(db):
+                    break
+            self._let_others_write()
+        if self in _on_files:
+            erasing.erase_deleted(self._database, is_from_format_1=schema.FROM_FORMAT_1 in unerased)
+        with self._database.writing() as db:
+            db.executemany("DELETE FROM unerased WHERE prune = ?", [(prune,) for prune in unerased])
+
+    def _let_others_write(self) -> None:
+        self._database.checkpoint()
+        time.sleep(_PRUNE_PAUSE)
+
+    @contextmanager
+    def _beside_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            self._database.query("SELECT 1")  # If the whole store is gone, this says so.
+            raise StoreError(f"Cannot write beside the store {self.location} ({error}); choose another.") from None
 
     def _release(self, run_id: str, token: str) -> None:
         self._database.change(RELEASE, run_id, token)
 
     def _may_come_back(self) -> bool:
-        return os.path.exists(self.location)
+        return not self._database.is_lost
 
     def _matches(self, terms: list[str], below: int) -> list[int]:
-        query = f"SELECT rowid FROM search WHERE search MATCH ? AND rowid < ? ORDER BY rowid DESC LIMIT {PAGE}"
-        return [number for (number,) in self._database.query(query, " ".join(f'"{term}"' for term in terms), below)]
+        return self._database.read(partial(search_parts.matches, terms, below))
 
     def _save_documents(self, documents: list[Document]) -> None:
         with self._database.writing(size=4 * sum(len(document.terms) for document in documents)) as db:
             current = [d for d in documents if db.execute(_MARK, (d.is_final, d.number, d.token)).rowcount]
-            db.executemany("REPLACE INTO search (rowid, terms) VALUES (?, ?)", [(d.number, d.terms) for d in current])
+            search_parts.save(db, [(document.number, document.terms) for document in current])
 
 
 def _size(append: Append) -> int:

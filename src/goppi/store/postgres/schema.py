@@ -6,7 +6,7 @@ from goppi.core.errors import StoreError
 from goppi.store.tables import Connection
 
 # MIGRATIONS[n] takes a schema from version n to n + 1. Never edit one that has been released.
-MIGRATIONS = [files(__package__).joinpath(f"{version}.sql").read_text(encoding="utf-8") for version in (1,)]
+MIGRATIONS = [files(__package__).joinpath(f"{version}.sql").read_text(encoding="utf-8") for version in (1, 2)]
 _SURVEY = """SELECT current_setting('server_encoding'), coalesce(array_agg(c.relname::text), '{}')
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = 'goppi'"""
 

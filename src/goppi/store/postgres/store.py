@@ -94,6 +94,8 @@ class PostgresStore(SqlStore):
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         def work(db: Session) -> list[str]:
             db.allow_pauses(True)
+            # Two prunes take turns, or each could keep a blob for the sake of a run that the other is deleting.
+            db.execute("SELECT pg_advisory_xact_lock(1735422057, 4)")
             locked: set[int] = set()
             # Chosen again once they are locked, since one may have been claimed or built on meanwhile.
             while unlocked := set((doomed := self._doomed(db, run_ids, before)).values()) - locked:
@@ -102,6 +104,8 @@ class PostgresStore(SqlStore):
                 locked |= unlocked
             db.allow_pauses(False)
             if doomed:
+                for page in pages(list(doomed.values())):
+                    db.execute(f"DELETE FROM search WHERE rowid {page}")
                 pruning.delete(db, list(doomed.values()))
             return list(doomed)
 
