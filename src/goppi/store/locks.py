@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -39,13 +40,17 @@ else:
     _KINDS = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
 
     def _set_lock(descriptor: int, span: Range, mode: Mode) -> None:
-        # The commands are F_OFD_SETLK, which not every build of Python names.
+        command, request = _request(span, mode)
+        fcntl.fcntl(descriptor, command, request)
+
+    @cache
+    def _request(span: Range, mode: Mode) -> tuple[int, bytes]:
+        """The number of F_OFD_SETLK, which not every build of Python names, and the system's `struct flock`."""
         if sys.platform == "linux":
-            fcntl.fcntl(descriptor, 37, struct.pack("hhqqi0q", _KINDS[mode], os.SEEK_SET, *span, 0))
-        elif sys.platform == "darwin":
-            fcntl.fcntl(descriptor, 90, struct.pack("qqihh", *span, 0, _KINDS[mode], os.SEEK_SET))
-        else:
-            raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+            return 37, struct.pack("hhqqi0q", _KINDS[mode], os.SEEK_SET, *span, 0)
+        if sys.platform == "darwin":
+            return 90, struct.pack("qqihh", *span, 0, _KINDS[mode], os.SEEK_SET)
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 
 
 class FileLocks:
