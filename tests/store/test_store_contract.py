@@ -5,6 +5,7 @@ from handwritten import DECISION, Held, fenced_token, listed
 
 from goppi import Conflict, NotFound
 from goppi.core.entries import Base, Cancelled, Resumed
+from goppi.core.values import encode
 from goppi.store.base import CANCEL, Summary
 
 ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "주문 1", "a\\", "007", "7", "😀", " "]
@@ -373,3 +374,13 @@ def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
         store.prune(run_ids=["first", "second"])
     assert len(store.prune(run_ids=["heir"], before=100)) == 7
     assert listed(store) == ["recent"]
+
+
+def test_the_size_of_a_run_includes_what_it_builds_on_until_that_is_enough(store):
+    runs = [Held(store, "first", prompt="가" * 100).end()]
+    runs += [Held(store, run_id, base=Base(base, 2)).end() for run_id, base in [("next", "first"), ("last", "next")]]
+    first, following, last = (sum(len(encode(entry)) for entry in run.entries) for run in runs)
+    assert store.size("first", 10**6) == first
+    assert store.size("last", 10**6) == first + following + last
+    assert store.size("last", last) == following + last
+    assert store.size("missing", 10**6) == 0

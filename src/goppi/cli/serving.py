@@ -23,6 +23,9 @@ WebhookUrl = Annotated[
     typer.Option("--webhook", metavar="URL", help="Announce waiting and ended runs, signed with GOPPI_WEBHOOK_SECRET."),
 ]
 Concurrency = Annotated[int, typer.Option(min=1, help="How many runs this process advances at once.")]
+MaxActiveBytes = Annotated[
+    int, typer.Option(min=1, help="How many bytes of large runs this process advances at once. The rest wait.")
+]
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long runs may go on after SIGTERM.")]
 Namespace = Annotated[str | None, typer.Option(help="The Temporal namespace.")]
 _SHORT_TOKEN = 16
@@ -39,6 +42,7 @@ def serve(
     concurrency: Concurrency = 1000,
     max_queue: Annotated[int, typer.Option(min=1, help="How many runs may wait for their turn; then 429.")] = 1000,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request; then 413.")] = 4 * 2**20,
+    max_active_bytes: MaxActiveBytes = 128 * 2**20,
     drain_seconds: DrainSeconds = 20,
     temporal: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Leave the runs to `goppi worker`.")] = None,
     namespace: Namespace = None,
@@ -59,6 +63,7 @@ def serve(
             webhook=webhook_from(webhook),
             max_queue=max_queue,
             max_body_bytes=max_body_bytes,
+            max_active_bytes=max_active_bytes,
             drain_seconds=drain_seconds,
             scheduler=_scheduler(temporal, namespace, concurrency),
         )

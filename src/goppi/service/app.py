@@ -19,7 +19,7 @@ from goppi.service.access import Caller, Tokens, tokens_from_environment
 from goppi.service.bodies import MAX_BODY_BYTES
 from goppi.service.local import LocalScheduler
 from goppi.service.openapi import described
-from goppi.service.runner import Runner
+from goppi.service.runner import MAX_ACTIVE_BYTES, Runner
 from goppi.service.scheduling import Scheduler
 from goppi.service.schemas import Health, Problem
 from goppi.service.service import DRAIN_SECONDS, MAX_QUEUE, Service
@@ -59,6 +59,7 @@ def create_app(
     webhook: Webhook | None = None,
     max_queue: int = MAX_QUEUE,
     max_body_bytes: int = MAX_BODY_BYTES,
+    max_active_bytes: int = MAX_ACTIVE_BYTES,
     drain_seconds: float = DRAIN_SECONDS,
     scheduler: Scheduler | None = None,
 ) -> App:
@@ -73,7 +74,7 @@ def create_app(
         raise SetupError("Give auth= or tokens=, not both.")
     agents = [agents] if isinstance(agents, Agent) else list(agents)
     agents = [agent.replace(store=store) for agent in agents] if store else agents
-    runner = Runner(agents, daily_usd=daily_usd, webhook=webhook)
+    runner = Runner(agents, daily_usd=daily_usd, webhook=webhook, max_active_bytes=max_active_bytes)
     service = Service(runner, scheduler or LocalScheduler(), max_queue=max_queue, max_body_bytes=max_body_bytes)
     of_api, of_viewer = (_checked(auth),) * 2 if auth else _by_token(tokens)
     app = App(service, drain_seconds)

@@ -55,7 +55,7 @@ class LocalScheduler:
         self._queue.pop(run_id, None)
 
     def queue_length(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + (self._runner.memory.waiting if self._tasks else 0)
 
     def has(self, run_id: str) -> bool:
         return run_id in self._tasks or run_id in self._queue

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from fastapi import HTTPException
+from msgspec.structs import replace
 from pydantic_core import to_jsonable_python
 
 from goppi.core.entries import Entry, Started
@@ -19,12 +20,28 @@ from goppi.store import trees
 
 
 async def journal_of(service: Service, caller: Caller, run_id: str) -> tuple[Started, list[Entry]]:
-    """Someone else's run is answered exactly as one that does not exist."""
+    """Someone else's run is answered exactly as one that does not exist.
+
+    The prompt is left out: it may be large, and a request that waits for a queued run would keep it in memory.
+    """
+
+    def read() -> tuple[Started, list[Entry]]:
+        started, *later = service.store.entries(run_id)
+        assert isinstance(started, Started)
+        started = replace(started, prompt=[], context=None)
+        return started, [started, *later]
+
     with suppress(NotFound):
-        entries = await service.read(service.store.entries, run_id)
-        if isinstance(started := entries[0], Started) and caller.sees(started.owner):
+        started, entries = await service.read(read)
+        if caller.sees(started.owner):
             return started, entries
     raise HTTPException(404, f"There is no run {run_id!r:.200}.")
+
+
+def check_is_same_run(allowed: Started, found: Started) -> None:
+    """Once a run is pruned, its id can go to another owner's run, while a request for the first still lasts."""
+    if (found.at, found.owner) != (allowed.at, allowed.owner):
+        raise NotFound(f"Run {allowed.run_id} has been deleted.")
 
 
 async def shown(service: Service, started: Started) -> Run[Any]:
@@ -37,7 +54,9 @@ async def shown_with_length(service: Service, started: Started) -> tuple[Run[Any
     output, scheduled = engine and engine.definition.output, service.scheduler.has(started.run_id)
 
     def load() -> tuple[Run[Any], int]:
-        state = (stored := store.load(started.run_id)).state()
+        stored = store.load(started.run_id)
+        check_is_same_run(started, stored.started)
+        state = stored.state()
         below = trees.catch_up(store, state)
         run = state.snapshot(output.parse if output else None, abandoned=not stored.held, below=below)
         return served.as_shown(run, scheduled=scheduled), len(stored.entries)

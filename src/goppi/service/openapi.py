@@ -19,10 +19,11 @@ _PROBLEMS = {
     401: "The token is missing or unknown.",
     403: "The caller's roles do not allow it.",
     404: "There is no such agent, run or call that the caller may see.",
+    408: "The body arrived too slowly.",
     409: "The run's state does not allow it.",
     413: "The body is too large.",
     422: "A parameter or the body is not valid.",
-    429: "The queue is full, or the daily cap is reached. See Retry-After.",
+    429: "The queue is full, too many large requests are arriving, or the daily cap is reached. See Retry-After.",
     503: "The service is shutting down, or cannot reach its store.",
 }
 

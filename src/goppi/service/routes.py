@@ -9,7 +9,7 @@ from goppi.core.entries import Started, Status
 from goppi.core.values import encode
 from goppi.service import looking, metrics, steering, watching
 from goppi.service.access import Caller, Role
-from goppi.service.bodies import read_body
+from goppi.service.bodies import parse
 from goppi.service.openapi import described, document
 from goppi.service.schemas import Accepted, Decision, NewRun, Page, Resumption, RunBody, Settlement
 from goppi.service.service import Service
@@ -20,7 +20,7 @@ Key = Annotated[str | None, Header(min_length=1, max_length=255, description="A 
 Name = Annotated[str | None, Query(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 _ANY = (401, 403, 503)
 _OF_A_RUN = (*_ANY, 404, 422)
-_CHANGING = (*_OF_A_RUN, 400, 409, 413)
+_CHANGING = (*_OF_A_RUN, 400, 408, 409, 413, 429)
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
@@ -36,18 +36,19 @@ def _caller(request: Request, role: Role | None = None) -> Caller:
 
 
 def add_run_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/agents/{name}/runs", **described({202: Accepted, 200: RunBody}, *_CHANGING, 429, body=NewRun))
+    @app.post("/v1/agents/{name}/runs", **described({202: Accepted, 200: RunBody}, *_CHANGING, body=NewRun))
     async def start_run(request: Request, name: str, wait: Wait = 0, idempotency_key: Key = None) -> Response:
         """202 once the run is stored. With `wait`, 200 and the whole run if it stops running in that time."""
         caller = _caller(request, "start")
-        body = await read_body(request, NewRun, service.max_body_bytes)
-        run = await steering.start(service, caller, name, body, idempotency_key)
-        where = {"location": f"../../runs/{run.id}"}  # Relative, so that it holds under any prefix.
+        async with service.bodies.reading(request) as data:
+            accepted = await steering.start(service, caller, name, parse(data, NewRun), idempotency_key)
+        where = {"location": f"../../runs/{accepted.id}"}  # Relative, so that it holds under any prefix.
         if wait:
-            run = await watching.wait_for(service, (await looking.journal_of(service, caller, run.id))[0], wait)
+            run = await watching.wait_for(service, (await looking.journal_of(service, caller, accepted.id))[0], wait)
             if run.status != "running":
                 return answer(looking.as_json(run), 200, where)
-        return answer(Accepted(run.id, run.status), 202, where)
+            accepted = Accepted(run.id, run.status)
+        return answer(accepted, 202, where)
 
     @app.get("/v1/runs/{id}/events", **described({200: "text/event-stream", 204: None}, *_OF_A_RUN))
     async def follow_run(request: Request, id: str, last_event_id: Annotated[int, Header(ge=0)] = 0) -> Response:
@@ -80,9 +81,11 @@ def add_steering_routes(app: FastAPI, service: Service) -> None:
         return answer(Accepted(started.run_id, (await looking.shown(service, started)).status), 202)
 
     async def decide(request: Request, id: str, call: str, verdict: str, kind: type[Decision | Settlement]) -> Response:
-        caller, body = _caller(request, "approve"), await read_body(request, kind, service.max_body_bytes)
-        details: dict[str, Any] = {field: getattr(body, field) for field in kind.__struct_fields__}
-        return await accepted(await steering.decide(service, caller, id, call, verdict, **details))
+        caller = _caller(request, "approve")
+        async with service.bodies.reading(request) as data:
+            body = parse(data, kind)
+            details: dict[str, Any] = {field: getattr(body, field) for field in kind.__struct_fields__}
+            return await accepted(await steering.decide(service, caller, id, call, verdict, **details))
 
     @app.post("/v1/runs/{id}/calls/{call}/approve", **described({202: Accepted}, *_CHANGING, body=Decision))
     async def approve_call(request: Request, id: str, call: str) -> Response:
@@ -103,10 +106,11 @@ def add_steering_routes(app: FastAPI, service: Service) -> None:
         """A run that has ended is left as it is."""
         return await accepted(await steering.cancel(service, _caller(request), id))
 
-    @app.post("/v1/runs/{id}/resume", **described({202: Accepted}, *_CHANGING, 429, body=Resumption))
+    @app.post("/v1/runs/{id}/resume", **described({202: Accepted}, *_CHANGING, body=Resumption))
     async def resume_run(request: Request, id: str) -> Response:
         """Continue a run that stopped or failed. If someone else cancelled it, that takes an admin."""
-        body = await read_body(request, Resumption, service.max_body_bytes)
+        async with service.bodies.reading(request) as data:
+            body = parse(data, Resumption)
         return await accepted(await steering.resume(service, _caller(request), id, body.limits))
 
 

@@ -22,6 +22,7 @@ from goppi.runtime.scope import current_scope
 from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import Node
 from goppi.service import served
+from goppi.service.budget import SMALL_BYTES, ByteBudget
 from goppi.service.courier import AnnouncingWriter, Courier
 from goppi.service.daily import DailyCap
 from goppi.service.feed import Broadcast, Feed, FeedingWriter
@@ -30,13 +31,24 @@ from goppi.store.base import Stored
 
 log = logging.getLogger("goppi")
 MAX_FRUITLESS_ATTEMPTS = 8  # Or a run that kills its process would be taken up for ever.
+MAX_ACTIVE_BYTES = 128 * 2**20
+_LARGEST_HISTORY = 32 * 2**20  # The API takes no larger request, so the rest of a longer one has been compacted.
 _FLUSH_SECONDS = 3
 
 
 class Runner:
     def __init__(
-        self, agents: Iterable[Agent[Any]], *, daily_usd: float | None = None, webhook: Webhook | None = None
+        self,
+        agents: Iterable[Agent[Any]],
+        *,
+        daily_usd: float | None = None,
+        webhook: Webhook | None = None,
+        max_active_bytes: int = MAX_ACTIVE_BYTES,
     ) -> None:
+        if type(max_active_bytes) is not int or max_active_bytes < 1:
+            raise SetupError(f"max_active_bytes={max_active_bytes!r}: give a whole number above zero")
+        self._max_active_bytes = max_active_bytes
+        self.memory = ByteBudget(max_active_bytes)  # Of the journals of the runs that are being advanced.
         self.agents = _by_name(list(agents))
         stores = {(store := agent._open().store).location: store for agent in self.agents.values()}
         if len(stores) > 1:
@@ -56,6 +68,7 @@ class Runner:
     async def open(self) -> None:
         """A missing key or a toolset that cannot connect shows now, and not in a caller's first run."""
         self._winding_down = False
+        self.memory = ByteBudget(self._max_active_bytes)  # It belongs to one event loop.
         for name, agent in self.agents.items():
             self.engines[name] = replace((await agent._engine())[0], writer=self.writer)
         if self.cap:
@@ -75,7 +88,17 @@ class Runner:
         return [(run_id, agent) for run_id, agent in stalled if agent in self.agents and served.is_served(run_id)]
 
     async def advance(self, run_id: str, agent: str) -> Run[Any] | None:
-        """None if there was nothing to do. Raises `Conflict` if someone else holds the run, and `StoreError`."""
+        """None if there was nothing to do. Raises `Conflict` if it is for someone else to advance, and `StoreError`.
+
+        A large run stays in the store until there is room for it in memory.
+        """
+        size = await in_thread(self.store.size, run_id, _LARGEST_HISTORY)
+        async with self.memory.using(size):
+            if self._winding_down and size > SMALL_BYTES:  # Or all that wait for room would be loaded, only to stop.
+                raise Conflict(f"Run {run_id} is left for the next process.")
+            return await self._advance(run_id, agent)
+
+    async def _advance(self, run_id: str, agent: str) -> Run[Any] | None:
         with suppress(NotFound):  # It has been pruned.
             if stored := await in_thread(self._load_if_due, run_id):
                 with self.feed.broadcasting(run_id) as broadcast:

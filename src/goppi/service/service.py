@@ -12,6 +12,7 @@ from goppi.core.entries import Started
 from goppi.core.errors import SetupError
 from goppi.runtime.threads import in_thread
 from goppi.service import served
+from goppi.service.bodies import Bodies
 from goppi.service.following import Audience, Follower
 from goppi.service.runner import Runner
 from goppi.service.scheduling import Scheduler
@@ -19,7 +20,8 @@ from goppi.store.trees import started_of
 
 MAX_QUEUE = 1000
 DRAIN_SECONDS = 20.0
-_AT_ONCE = 32
+_STORING_AT_ONCE = 32
+_READING_AT_ONCE = 8  # More would only wait for a connection, and each read may have a large run in memory.
 T = TypeVar("T")
 
 
@@ -113,8 +115,10 @@ class Service:
 
     def _make_loop_bound(self) -> None:
         self._audience = Audience()
+        self.bodies = Bodies(self.max_body_bytes)
         # Or a burst of requests would start a thread each, only for them all to queue for the store.
-        self.storing, self._reading = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+        self.storing = asyncio.Semaphore(_STORING_AT_ONCE)
+        self._reading = asyncio.Semaphore(_READING_AT_ONCE)
 
     async def _start(self) -> None:
         self._make_loop_bound()

@@ -22,16 +22,17 @@ from goppi.runtime.threads import in_thread
 from goppi.service import served
 from goppi.service.access import Caller
 from goppi.service.looking import journal_of, shown, shown_with_length
-from goppi.service.schemas import NewRun, RunLimits
+from goppi.service.schemas import Accepted, NewRun, RunLimits
 from goppi.service.service import Service
 from goppi.store.base import Store
+from goppi.store.trees import started_of
 from goppi.tools.context import ToolError
 from goppi.tools.results import prompt_blocks
 
 _HELD_SECONDS = 5
 
 
-async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Run[Any]:
+async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Accepted:
     if not (engine := service.runner.engines.get(agent)):
         raise HTTPException(404, f"There is no agent {agent!r:.200}. There are: {', '.join(service.runner.engines)}.")
     engine = replace(engine, make_deps=None)  # Whoever advances the run makes them, and fails it if that raises.
@@ -39,7 +40,7 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
     task = Task(prompt_blocks(msgspec.to_builtins(body.prompt)), run_id, body.after, context, caller.name)
     occasion = Occasion(limits=_no_higher(body.limits, engine.limits), only_store=True)
     if key is not None and await _exists(service, run_id):  # A repeat gets its answer even when the queue is full.
-        return await _repeat(engine, task, occasion)
+        return await _repeat(service, engine, task, occasion)
     with service.admitting():
         if body.after is not None:
             await _check_after(service, caller, body.after)
@@ -49,9 +50,9 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
         except Conflict:
             if not await _exists(service, run_id):
                 raise
-            return await _repeat(engine, task, occasion)  # Its twin was a moment quicker.
+            return await _repeat(service, engine, task, occasion)  # Its twin was a moment quicker.
         await service.scheduler.schedule(run_id, agent)
-    return served.as_shown(run)
+    return _accepted(run)
 
 
 async def decide(service: Service, caller: Caller, run_id: str, call_id: str, verdict: Any, **details: Any) -> Started:
@@ -125,11 +126,18 @@ def _cancellers(store: Store, run_id: str) -> set[str]:
     return {entry.by for entry in since if isinstance(entry, Cancelled) and not entry.child}
 
 
-async def _repeat(engine: Engine, task: Task, occasion: Occasion) -> Run[Any]:
-    try:
-        return served.as_shown(await engine.start(task, occasion, same_context=True))
-    except Conflict:
-        raise Conflict("This Idempotency-Key was used for another request.") from None
+async def _repeat(service: Service, engine: Engine, task: Task, occasion: Occasion) -> Accepted:
+    assert task.run_id
+    first = await service.read(started_of, service.store, task.run_id)
+    # Checked here, since the engine would start the task if the first run were pruned at this moment.
+    if first.owner == task.owner and (first.base and first.base.run_id) == task.after:
+        with suppress(Conflict):
+            return _accepted(await engine.start(task, occasion, same_context=True))
+    raise Conflict("This Idempotency-Key was used for another request.")
+
+
+def _accepted(run: Run[Any]) -> Accepted:
+    return Accepted(run.id, served.as_shown(run).status)
 
 
 async def _exists(service: Service, run_id: str) -> bool:

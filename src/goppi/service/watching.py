@@ -10,9 +10,10 @@ from goppi.core.errors import NotFound, StoreError
 from goppi.core.run import Run
 from goppi.service import served
 from goppi.service.following import Follower, Step
-from goppi.service.looking import as_json, shown, shown_with_length
+from goppi.service.looking import as_json, check_is_same_run, shown, shown_with_length
 from goppi.service.narration import Narrator
 from goppi.service.service import Service
+from goppi.store.trees import started_of
 
 POLL_SECONDS = 0.5  # For a run in another process.
 KEEP_ALIVE_SECONDS = 15.0
@@ -41,18 +42,24 @@ class Stream:
             if not service.scheduler.has(run_id):  # Else its news says what was added before we began to listen.
                 steps += await follower.read()
             while True:
+                if steps and not served.is_served(run_id):  # The ids that the service makes never change owners.
+                    check_is_same_run(self._started, await service.read(started_of, service.store, run_id))
                 for start in range(0, len(steps), _STEPS_A_WRITE):
                     if frames := narrator.tell(steps[start : start + _STEPS_A_WRITE]):
                         yield frames
                         written_at = time.monotonic()
                 if is_due_a_look or (steps and narrator.ended):
                     run, length = await shown_with_length(service, self._started)
-                    if length > follower.position:  # The run is ahead of its story.
-                        steps, is_due_a_look = list(await follower.read()), True
-                        continue
-                    if _has_ended(run) or (run.status == "waiting" and not narrator.has_told_the_end):
+                    is_ahead = length > follower.position  # Of what has been told.
+                    if not is_ahead and (
+                        _has_ended(run) or (run.status == "waiting" and not narrator.has_told_the_end)
+                    ):
                         yield narrator.end(as_json(run))
                         return
+                    del run  # It has the prompt, which must not stay in memory while we wait.
+                    if is_ahead:
+                        steps, is_due_a_look = list(await follower.read()), True
+                        continue
                 if service.drained:
                     return
                 steps = await _next(service, follower, run_id, KEEP_ALIVE_SECONDS)
@@ -65,11 +72,12 @@ async def wait_for(service: Service, started: Started, seconds: float) -> Run[An
     """The run once it is no longer running, or as it is when the time is up."""
     deadline = time.monotonic() + seconds
     with service.following(started.run_id, only_releases=True) as follower:
-        while (run := await shown(service, started)).status == "running":
+        while (run := await shown(service, started)).status == "running" and seconds:
+            del run  # It has the prompt, which must not stay in memory while we wait.
             steps: list[Step] = []
             while not any(isinstance(step, Ended) for step in steps):
                 if service.drained or (left := deadline - time.monotonic()) <= 0:
-                    return await shown(service, started) if seconds else run
+                    return await shown(service, started)
                 steps = await _next(service, follower, started.run_id, left)
     return run
 

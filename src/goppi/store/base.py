@@ -161,6 +161,9 @@ class Store(Protocol):
     def entries(self, run_id: str, start: int = 0, end: int | None = None) -> list[Entry]:
         """The run's own journal, from a position on, and up to but without `end`."""
 
+    def size(self, run_id: str, most: int) -> int:
+        """The bytes of the run's journal and of those that it builds on. Counting may stop once it passes `most`."""
+
     def blob(self, digest: str) -> bytes: ...
 
     def runs(

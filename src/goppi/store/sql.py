@@ -19,7 +19,7 @@ from goppi.store.inheritance import Inheritance
 from goppi.store.listing import Filter, Listing
 from goppi.store.outbox import Outbox
 from goppi.store.search import Document, Indexer
-from goppi.store.tables import ABOVE_ALL, IS_CANCEL, MAX_ENTRIES, Connection, Database, Journals, could_be_id
+from goppi.store.tables import ABOVE_ALL, IS_CANCEL, MAX_ENTRIES, SEQ_BITS, Connection, Database, Journals, could_be_id
 
 _RELEASE_AGAIN_SECONDS = 0.5
 RELEASE = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"
@@ -27,6 +27,12 @@ RELEASE = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"
 _CLAIM = "UPDATE runs SET holder = ?, unindexed = ? WHERE id = ? AND coalesce(holder, '') IN (?, ?)"
 _POST = """INSERT INTO inbox (run, key, data, nonce) SELECT number, ?, ?, ? FROM runs WHERE id = ?
     ON CONFLICT (run, key) DO UPDATE SET nonce = excluded.nonce WHERE inbox.nonce = excluded.nonce"""
+_BYTES = f"""(SELECT sum(length(data)) FROM entries
+    WHERE position >= number << {SEQ_BITS} AND position < (number + 1) << {SEQ_BITS})"""
+_SIZE = f"""WITH RECURSIVE chain AS (
+    SELECT base, {_BYTES} AS size FROM runs WHERE id = ?
+    UNION ALL SELECT runs.base, size + {_BYTES} FROM chain JOIN runs ON id = chain.base WHERE size <= ?
+) SELECT size FROM chain"""
 _REFUSALS = {
     "exists": "Run {id} has just been started by someone else.",
     "lost": "Run {id} is no longer held by this process.",
@@ -132,6 +138,9 @@ class SqlStore(ABC):
     def entries(self, run_id: str, start: int = 0, end: int | None = None) -> list[Entry]:
         places = [min(max(0, place), MAX_ENTRIES) for place in (start, MAX_ENTRIES if end is None else end)]
         return self.database.read(lambda db: self._journals.entries(db, self._journals.find(db, run_id)[0], *places))
+
+    def size(self, run_id: str, most: int) -> int:
+        return max((int(size) for (size,) in self.database.query(_SIZE, run_id, most)), default=0)
 
     def blob(self, digest: str) -> bytes:
         if not (rows := self.database.query("SELECT data FROM blobs WHERE digest = ?", digest)):
