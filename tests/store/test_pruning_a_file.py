@@ -44,8 +44,10 @@ def small_parts(monkeypatch):
 
 @pytest.mark.parametrize("has_lasting_locks", [True, False])
 def test_no_copy_of_a_row_that_sqlite_had_moved_is_left(small_parts, monkeypatch, has_lasting_locks):
-    def unsupported(*_):
-        raise OSError
+    def unsupported(descriptor, span, mode, set_lock=locks._set_lock):
+        if span == locks.WHOLE_FILE:  # A new file's first try. Stores of earlier tests may still be closing.
+            raise OSError
+        set_lock(descriptor, span, mode)
 
     if not has_lasting_locks:
         monkeypatch.setattr(locks, "_set_lock", unsupported)
