@@ -65,7 +65,6 @@ def test_the_live_suite_passes_against_the_stand_in():
             "AWS_REGION": "us-east-1",
         }
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parents[1] / "live"]
-        command += ["-k", "not returns_a_bad_file"]  # These pass once goppi repairs refused requests.
         done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "skipped" not in done.stdout and "xfailed" not in done.stdout, done.stdout

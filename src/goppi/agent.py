@@ -131,6 +131,7 @@ class Agent(Generic[Output]):
         self._output = None if output in (None, str) else OutputType(output)
         self._hooks = HookChain(self._options["hooks"])
         self._source: str | None = None
+        self._changes_model = False  # A model that was given to `replace` also holds for the runs that are resumed.
         self._writer: Writer | None = None
         self._connection = Connection(client, base_url, api_key, self._options["headers"])
         self._definition: Definition | None = None
@@ -180,6 +181,7 @@ class Agent(Generic[Output]):
             kept["headers"] = {name: value for name, value in kept["headers"].items() if not secrets_in({name: value})}
         agent = type(self)(**kept | options)
         agent._source = self._source
+        agent._changes_model = self._changes_model or "model" in options
         agent._writer = None if "store" in options else self._writer
         return agent
 
@@ -211,8 +213,16 @@ class Agent(Generic[Output]):
         return _unless_unfinished(run)
 
     async def aresume(
-        self, run_id: str, *, limits: Limits | None = None, deps: Any = None, on_event: OnEvent | None = None
+        self,
+        run_id: str,
+        *,
+        limits: Limits | None = None,
+        model: str | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
     ) -> Run[Output]:
+        if model is not None:
+            return await self.replace(model=model).aresume(run_id, limits=limits, deps=deps, on_event=on_event)
         check_listener(on_event)
         check_limits(limits)
         engine, group = await self._engine()
@@ -227,7 +237,9 @@ class Agent(Generic[Output]):
         blocks = [] if prompt is None else prompt_blocks(prompt)
         engine, group = await self._engine()
         with busy(group):
-            run = await engine.fork(_own_id(run_id), turn, blocks, Occasion(deps, on_event), group)
+            run = await engine.fork(
+                _own_id(run_id), turn, blocks, Occasion(deps, on_event), group, _inherited_owner(group)
+            )
         return _unless_unfinished(run)
 
     async def asubmit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
@@ -258,10 +270,21 @@ class Agent(Generic[Output]):
         return blocking.run(lambda sink: self.arun(prompt, on_event=sink, **options), on_event)
 
     def resume(
-        self, run_id: str, *, limits: Limits | None = None, deps: Any = None, on_event: OnEvent | None = None
+        self,
+        run_id: str,
+        *,
+        limits: Limits | None = None,
+        model: str | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
     ) -> Run[Output]:
-        """Continue a run from wherever it was left, in any process. `limits` changes only the fields given."""
-        return blocking.run(lambda sink: self.aresume(run_id, limits=limits, deps=deps, on_event=sink), on_event)
+        """Continue a run from wherever it was left, in any process. `limits` changes only the fields given.
+
+        With `model`, the run goes on with that model, and with this agent's system prompt and tools as they are now.
+        """
+        return blocking.run(
+            lambda sink: self.aresume(run_id, limits=limits, model=model, deps=deps, on_event=sink), on_event
+        )
 
     def fork(
         self, run_id: str, turn: int, prompt: Prompt | None = None, *, deps: Any = None, on_event: OnEvent | None = None
@@ -437,7 +460,7 @@ class Agent(Generic[Output]):
         make_deps = partial(call_factory, options["deps"]) if options["deps"] else None
         engine = Engine(
             self.name, definition, self.limits, self._hooks, retries, options["rates"],
-            make_deps, self._source, writer, transport,
+            make_deps, self._source, writer, transport, self._changes_model,
         )  # fmt: skip
         return trial.stubbed(engine) if trial else engine, group
 

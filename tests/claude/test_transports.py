@@ -33,7 +33,8 @@ def test_a_tool_loop_streams_and_is_billed(way, desk):
     texts = [event.text for event in played.events if event.type == "text"]
     assert played.run.text == "".join(texts) == ANSWER and len(texts) > 1
     assert desk.done == [("get_ticket", "티켓-1")]
-    assert played.run.usage == played.model.usage and played.run.cost == pytest.approx(played.model.bill)
+    regional = 1.1 if way == "vertex" else 1  # The stand-in does not know the region.
+    assert played.run.usage == played.model.usage and played.run.cost == pytest.approx(played.model.bill * regional)
     assert all(turn.request_id.startswith("req_") for turn in played.run.turns)
     assert any(KEY in value for value in played.seen[0].headers.values())
     assert played.seen[0].peer == played.seen[1].peer  # One connection serves both turns.
@@ -81,9 +82,9 @@ def test_with_retries_off_one_request_is_sent(way):
     ("status", "reason"), [(400, "invalid_request_error"), (401, "authentication_error"), (403, "permission_error")]
 )
 def test_a_refusal_is_final_and_free(way, status, reason):
-    played = play(way, [Fault.status(status, "Not so")])
+    played = play(way, [Fault.status(status, "max_tokens: Not so")])
     assert (played.run.status, played.run.reason, played.run.cost, len(played.seen)) == ("failed", reason, 0, 1)
-    assert f"HTTP {status} {reason}: Not so" in played.run.detail
+    assert f"HTTP {status} {reason}: max_tokens: Not so" in played.run.detail
 
 
 @every_way

@@ -115,6 +115,14 @@ def test_chat_goes_on_without_a_refused_message_and_exits_with_its_code(goppi):
     assert (chat.code, chat.out, model.requests[1].prompt) == (1, "Fine.\n", "good")
 
 
+def test_resume_takes_another_model_and_the_run_keeps_it(goppi):
+    model = goppi.serve([Fault.status(401), Fault.status(401), "Fine."])
+    run_id = goppi("run", "Go", "--model", "claude-haiku-5-5", "--json").json["id"]
+    goppi("resume", run_id, "--model", "claude-opus-5-6")
+    assert goppi("resume", run_id).out == "Fine.\n"
+    assert [request.body["model"] for request in model.requests] == ["claude-haiku-5-5", *["claude-opus-5-6"] * 2]
+
+
 def test_chat_ends_where_a_call_waits(goppi):
     goppi.serve([call("refund", to="A")])
     assert goppi("chat", "shop.py", stdin=b"refund\ny\n").code == 3

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from goppi import Agent, Context, Limits, tool
 from goppi.core.values import as_blocks
+from goppi.runtime.scope import current_scope
 from goppi.testing import Fault, Reply, call
 
 DESK, THRIFTY = f"{__file__}:desk", f"{__file__}:thrifty"
@@ -88,7 +89,8 @@ async def pay(key: str) -> str:
 
 class Witness:
     def before_run(self, ctx: Context, run):
-        record("took", run.id)
+        if current_scope.get().journal.held:  # The service also shows it a new prompt, before that is stored.
+            record("took", run.id)
 
     def after_run(self, ctx: Context, run):
         record("left", run.id)

@@ -130,7 +130,13 @@ def test_an_edit_that_the_user_asked_of_the_api_is_named_without_a_warning(scrip
     shrunk = Reply("done", usage={"cache_read_input_tokens": 0})
     compacted = [{"type": "compaction", "content": "So far."}, call("page", number=1)]
     model = Clearing([call("page", number=1), shrunk]) if "clear" in edit else ScriptedModel([compacted, shrunk])
-    agent, _ = scripted(model, system=SYSTEM, tools=[page], request={"context_management": {"edits": [{"type": edit}]}})
+    agent, _ = scripted(
+        model,
+        system=SYSTEM,
+        tools=[page],
+        request={"context_management": {"edits": [{"type": edit}]}},
+        betas=["context-management-2025-06-27", "compact-2026-01-12"],
+    )
     assert "context_management" in agent.run("Read").turns[1].cache_miss and not caplog.messages
 
 

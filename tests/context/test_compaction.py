@@ -37,6 +37,10 @@ class Verdict(BaseModel):
     ok: bool
 
 
+# With this, the API cannot compact, and goppi asks for a summary itself.
+MANAGED = {"request": {"context_management": {"edits": []}}, "betas": ["context-management-2025-06-27"]}
+
+
 def texts(request):
     return [block["text"] for block in blocks(request) if block["type"] == "text"]
 
@@ -148,7 +152,7 @@ def test_a_task_that_can_never_fit_stops_with_the_reason(scripted):
     assert stop.value.run.reason == "context_window" and model.request_count == 1
 
 
-@pytest.mark.parametrize("options", [{}, {"request": {"context_management": {"edits": []}}}], ids=["server", "own"])
+@pytest.mark.parametrize("options", [{}, MANAGED], ids=["server", "own"])
 def test_thinking_is_never_sent_behind_a_prefix_that_it_is_not_bound_to(scripted, options):
     agent, model = scripted(reading(14), tools=[page], compact_at=9_000, **options)
     run = agent.run("Read")  # The stand-in checks every signature.
@@ -175,8 +179,8 @@ def test_fields_that_shape_a_reply_stay_out_of_the_summary_request(scripted, nam
 
 @pytest.mark.parametrize("own", [False, True])
 def test_the_task_budget_is_lowered_only_after_a_summary_that_the_api_cannot_see(scripted, own):
-    request = {"context_management": {"edits": []}} if own else {}
-    agent, model = scripted(reading(9), tools=[page], compact_at=8_000, limits=Limits(tokens=50_000), request=request)
+    options = MANAGED if own else {}
+    agent, model = scripted(reading(9), tools=[page], compact_at=8_000, limits=Limits(tokens=50_000), **options)
     agent.run("Read")
     remaining = model.requests[-1].body["output_config"]["task_budget"].get("remaining")
     assert 40_000 < remaining < 48_000 if own else remaining is None

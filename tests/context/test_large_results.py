@@ -7,6 +7,7 @@ from helpdesk import outcomes, results
 from hypothesis import given
 from hypothesis import strategies as st
 from long_runs import OLD_HAIKU, assert_billed, filler, page
+from media import png
 
 from goppi import Document, Hooks, Image, Tool
 from goppi.core import sizes
@@ -136,9 +137,7 @@ def test_hooks_redact_the_whole_result_before_it_is_stored(scripted):
     ids=["text", "document", "search result"],
 )
 def test_text_in_blocks_is_stored_too_and_images_stay(scripted, block):
-    agent, model = scripted(
-        [call("dump"), read(search="code"), echo], tools=[giving([block, Image(b"\x89PNG\r\n\x1a\n")])]
-    )
+    agent, model = scripted([call("dump"), read(search="code"), echo], tools=[giving([block, Image(png())])])
     run = agent.run("Go")
     assert [part["type"] for part in model.requests[1].results[0]["content"]] == ["text", "image"]
     assert FACT in run.text and run.turns[-1].usage.prompt < 4_000

@@ -65,7 +65,7 @@ def test_code_on_the_server_gets_results_unaltered_and_its_calls_are_free(script
     rows = Tool(lambda: filler(20_000), name="rows", description="Rows.", effect="read")
     rows.extra = {"allowed_callers": [CODE["type"]]}
     script = [
-        [server_call(0, "code_execution"), from_code("rows")],
+        Reply(server_call(0, "code_execution"), from_code("rows"), container="container_1"),
         Reply(from_code("rows"), usage=NO_USAGE | {"cache_creation": {}}),
         [server_result(0, {}, "code_execution"), "done"],
     ]

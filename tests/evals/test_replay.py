@@ -6,9 +6,9 @@ from context.long_runs import OLD_HAIKU, SONNET, SYSTEM, page, reading
 from helpdesk import results
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from media import png
+from media import pdf, png
 
-from goppi import Agent, Hooks, Image, Limits, RunError, SetupError, ToolError, tool
+from goppi import Agent, Document, Hooks, Image, Limits, RunError, SetupError, ToolError, tool
 from goppi.evals.drafts import Draft, as_yaml
 from goppi.evals.evaluation import evaluate
 from goppi.evals.fields import yaml_documents
@@ -64,6 +64,33 @@ def test_so_does_a_typed_run_over_http_whose_thinking_the_api_refused(scripted, 
     refusal = Fault.status(400, "The block is bound to a different conversation")
     agent, _ = scripted([call("add_note", text="x"), refusal, "oops", "[1]"], tools=[desk], output=list[int], http=True)
     assert_replays(agent, agent.run("Count"))
+
+
+@pytest.mark.parametrize("runs_before", [0, 1])
+def test_so_does_a_run_on_a_cloud_that_needed_repairs(scripted, desk, runs_before):
+    @tool(effect="read")
+    def scan():
+        return [Image(png(4, 9000)), Document(pdf(password="secret")), Image("https://example.com/a.png")]
+
+    model = ScriptedModel([*["Hi"] * runs_before, call("scan"), "Seen"], platform="vertex")
+    agent, _ = scripted(model, tools=[desk, scan])
+    for _ in range(runs_before):  # The next run then leaves out `strict` from its start.
+        agent.run("Hi")
+    run = agent.run("Scan it")
+    assert len(run.repairs) == 4
+    assert_replays(agent, run)
+
+
+def test_so_does_slow_polling(scripted):
+    @tool(effect="read")
+    async def status():
+        await clock.asleep(60)
+        return "RUNNING"
+
+    with Clock() as clock:
+        agent, _ = scripted([*[call("status")] * 6, "Still running"], tools=[status])
+        run = agent.run("Wait for it")
+    assert_replays(agent, run)
 
 
 @pytest.fixture
@@ -199,7 +226,10 @@ def test_a_conversation_becomes_one_case_and_a_fork_one_without_a_recording(scri
 def test_a_waiting_run_replays_and_a_stopped_or_failed_one_fails_again(scripted, desk):
     agent, _ = scripted([call("refund", amount=1)], tools=[desk])
     assert_replays(agent, agent.run("Pay"), "waiting.yaml")
-    for script, problem in [([call("get_ticket", ticket_id="T")] * 5, "repeating"), ([Fault.status(400, "x!")], "x!")]:
+    for script, problem in [
+        ([call("get_ticket", ticket_id="T")] * 5, "repeating"),
+        ([Fault.status(400, "max_tokens: x!")], "x!"),
+    ]:
         agent, _ = scripted(script, tools=[desk])
         with pytest.raises(RunError) as error:
             agent.run("Go")

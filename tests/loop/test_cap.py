@@ -1,13 +1,14 @@
 import asyncio
 
 import pytest
+from media import png
 
 from goppi import Image, Limits, RunError
 from goppi.claude.request import Quote
 from goppi.runtime.purse import Purse
 from goppi.testing import Fault, Reply, call
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(900_000)
+PNG = png(550, 550, noise=True)
 
 
 def out_of_money(action, *args, **options):

@@ -10,8 +10,10 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from journals import comparing_with_the_journal, scribble
 
-from goppi import Agent, Conflict, Context, Limits, Retries, RunError, StoreError, tool
+from goppi import Agent, Conflict, Context, Hooks, Limits, NotFound, Retries, RunError, StoreError, tool
+from goppi.core.run import can_be_resumed
 from goppi.runtime.writer import Writer
 from goppi.store.trees import runs_in
 from goppi.testing import Fault, Reply, ScriptedModel, call
@@ -31,9 +33,9 @@ replies = st.builds(
     st.sampled_from([None] * 12 + ["max_tokens", "refusal", "schema_enforcement_failed", "end_turn", "solar_flare"]),
     st.sampled_from([50, 50, 50, 9000]),
 )
-faults = st.sampled_from([Fault.status(529), Fault.status(400), Fault.disconnect()]) | st.builds(
-    lambda make, after: make(after=after), st.sampled_from([Fault.error_event, Fault.cut]), calls
-)
+faults = st.sampled_from(
+    [Fault.status(529), Fault.status(400, "Refused"), Fault.status(401), Fault.disconnect()]
+) | st.builds(lambda make, after: make(after=after), st.sampled_from([Fault.error_event, Fault.cut]), calls)
 scripts = st.lists(mostly(replies, faults), min_size=2, max_size=6)
 # What befalls the process, and just before or after which of its commits (0: that of the first intent).
 mishaps = st.none() | st.tuples(
@@ -88,6 +90,7 @@ class Runs(RuleBasedStateMachine):
             store=f"{self.folder.name}/runs.db",
             limits=Limits(turns=4, usd=0.25),
             retries=Retries(first_delay=1e-6),
+            hooks=Hooks(before_model=lambda _, run: scribble(run), after_model=lambda _, turn: scribble(turn)),
         )
 
     def drive(self, action, script, mishap, run_id=None):
@@ -102,12 +105,13 @@ class Runs(RuleBasedStateMachine):
             top = top or asyncio.current_task()
             commits += 1
             when = when or (commits if append.durable else 0)
-            seen.append(append.run_id)
+            if not append.seq:
+                seen.append(append.run_id)
             if kind == "die" and commits > when > 0:
                 raise StoreError("dead")
             result = await write(writer, append) if commits != when or after else None
             if commits == when and kind == "die":
-                self.deaths[seen[0]] += 1
+                self.deaths[append.run_id.partition(".")[0]] += 1
                 raise StoreError("dead")
             if commits == when and kind == "interrupt":
                 asyncio.get_running_loop().call_soon(top.cancel)
@@ -115,10 +119,17 @@ class Runs(RuleBasedStateMachine):
                 self.agent.cancel(append.run_id)  # Blocking: at an await, the write itself could be cancelled.
             return await write(writer, append) if result is None else result
 
-        with mock.patch.object(Writer, "write", troubled), suppress(RunError, StoreError, asyncio.CancelledError):
+        with (
+            mock.patch.object(Writer, "write", troubled),
+            comparing_with_the_journal(),
+            suppress(RunError, StoreError, asyncio.CancelledError),
+        ):
             asyncio.run(action)
-        if (run_id := seen[0]) not in self.ids and not (kind == "die" and when == 1 and not after):
-            self.ids.append(run_id)
+        if not seen:  # It died while it closed the run that it was to continue.
+            return
+        if (run_id := seen[0]) not in self.ids:
+            with suppress(NotFound):  # It died before it was stored.
+                self.ids.append(self.agent.get(run_id).id)
         self.bills[run_id] += self.model.bill - before
 
     def pick(self, number):
@@ -130,18 +141,37 @@ class Runs(RuleBasedStateMachine):
 
     @rule(script=scripts, mishap=mishaps)
     def start(self, script, mishap):
-        self.drive(self.agent.arun("Go"), script, mishap)
+        self.drive(self.agent.arun("Go", on_event=scribble), script, mishap)
 
     @rule(number=picks, script=scripts, mishap=mishaps, more=st.booleans())
     def resume(self, number, script, mishap, more):
         run = self.pick(number)
         limits = Limits(turns=run.limits.turns + 2, usd=run.limits.usd + 0.1) if more else None
-        self.drive(self.agent.aresume(run.id, limits=limits), script, mishap, run.id)
+        if run.status != "done" and not can_be_resumed(run):
+            with pytest.raises(Conflict, match="continued"):
+                self.agent.resume(run.id)
+        else:
+            self.drive(self.agent.aresume(run.id, limits=limits, on_event=scribble), script, mishap, run.id)
 
     @rule(number=picks, script=scripts, mishap=mishaps)
     def write_again(self, number, script, mishap):
         if (run := self.pick(number)).status != "waiting":
             self.drive(self.agent.arun("More", after=run.id), script, mishap)
+
+    @rule(number=picks, script=scripts, mishap=mishaps)
+    def write_for_later(self, number, script, mishap):
+        if (run := self.pick(number)).status != "waiting":
+            self.drive(self.agent.asubmit("Later", after=run.id), [], None)
+            self.resume(0, script, mishap, more=False)
+
+    @rule(script=scripts)
+    def die_while_a_child_pays(self, script):
+        self.start([call("child", task="This"), call("pay", n=0)], None)
+        (pending,) = (run := self.pick(0)).pending
+        self.agent.approve(run.id, pending.id)
+        self.approvals += 1
+        self.resume(0, script, ("die", 0, True), more=False)
+        self.write_for_later(0, script, None)
 
     @rule(number=picks, turn=picks, prompt=st.sampled_from([None, "Otherwise"]), script=scripts, mishap=mishaps)
     def fork(self, number, turn, prompt, script, mishap):

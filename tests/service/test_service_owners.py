@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
+import served_desk
 from service_client import TOKENS
 
-from goppi import NotFound
+from goppi import Deny, Hooks, NotFound
 from goppi.service import Caller, create_app, looking, served, watching
 from goppi.store.locations import open_store
 
@@ -69,3 +70,24 @@ def test_a_stream_does_not_go_on_into_another_owners_run_that_took_a_pruned_id(a
             return b"".join([frame async for frame in watching.Stream(app.service, started, 0).frames(entries)])
 
     assert asyncio.run(main()) == b""
+
+
+def test_a_prompt_that_a_hook_denies_is_never_stored(serve, model, tmp_path):
+    def guard(ctx, run):
+        if "900101" in run.prompt:
+            raise Deny(f"No numbers, {ctx.deps}.")
+
+    ann = serve(served_desk.agents(client=model, deps=lambda owner: owner, hooks=Hooks(before_run=guard)))
+    run = ann.run("900101-1234567\nhello")
+    assert (run["status"], run["reason"]) == ("stopped", "denied") and "No numbers, ann" in run["detail"]
+    assert ann.post(f"/v1/runs/{run['id']}/resume").status == 409
+    assert ann.run("hello", after=run["id"])["status"] == "done"
+    assert not any(b"900101" in file.read_bytes() for file in tmp_path.glob(".goppi/runs.db*") if file.is_file())
+
+
+def test_a_run_that_was_continued_cannot_be_resumed(ann):
+    first = ann.run("refund")
+    ann.post(f"/v1/runs/{first['id']}/cancel")
+    ann.run("hello", after=first["id"])
+    answer = ann.post(f"/v1/runs/{first['id']}/resume")
+    assert answer.status == 409 and "has continued its conversation" in answer.text

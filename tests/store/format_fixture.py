@@ -6,10 +6,10 @@ It refuses to replace one, since the point of the file is that later code did no
 import asyncio
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from goppi import Agent, Limits, Retries, tool, workflow
+from goppi import Agent, Hooks, Limits, OutcomeUnknown, Retries, RunError, tool, workflow
 from goppi.store import schema
 from goppi.store.locations import open_store
 from goppi.testing import Clock, Fault, ScriptedModel, call
@@ -78,6 +78,27 @@ def fill_long_run(store):
         agent.run("Read. " * 900, run_id="long")
 
 
+def fill_rarer_entries(store):
+    """With a repaired block, a function that ended in doubt, another model and a prompt that was denied at first."""
+
+    @tool(effect="irreversible", approval=False, reconcile=lambda: None)
+    def send():
+        """Send the mail."""
+        raise OutcomeUnknown("The connection dropped.")
+
+    def refuses(request):
+        has_text = request.results and request.results[0]["content"] == "Sent."
+        return Fault.status(400, "messages.2.content.0: Not allowed") if has_text else None
+
+    with ScriptedModel([call("send"), "Done."], refuses=refuses) as model:
+        agent = Agent(name="mailer", tools=[send], client=model, store=store)
+        with suppress(RunError):
+            agent.replace(hooks=Hooks(before_run=lambda *_: False)).run("Send it", run_id="repaired")
+        run = agent.replace(hooks=Hooks(before_run=lambda *_: True)).run("Send it", run_id="repaired")
+        agent.settle(run.id, run.pending[0].id, "Sent.", by="operator")
+        agent.resume(run.id, model="claude-haiku-5-5")
+
+
 def run_workflow(store, model, step):
     """With a step, and a map whose runs have subagents."""
     helper = Agent(name="helper", client=model)
@@ -120,6 +141,7 @@ def main():
         with ScriptedModel(lead_and_helper) as model:
             run_workflow(store, model, lambda: ["tea", "coffee"])
         fill_long_run(store)
+        fill_rarer_entries(store)
         open_store(store).index()
         with closing(sqlite3.connect(store)) as db:
             lines = list(dump(db))

@@ -2,15 +2,20 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from handwritten import DECISION
-from helpdesk import until
+from helpdesk import outcomes, until
 
+from goppi import Agent, Tool, ToolError
+from goppi.store import holders
 from goppi.store.locations import open_store
+from goppi.testing import ScriptedModel
 
 OTHER = """
 import sys
@@ -61,7 +66,7 @@ def test_on_sqlite_a_killed_process_has_certainly_ended():
         assert store.process_state(token) == "ended"
 
 
-def test_on_postgres_an_absent_process_is_only_unreachable_and_is_alive_once_it_reconnects(postgres):
+def test_on_postgres_an_absent_process_is_only_unreachable_and_is_alive_once_it_reconnects(postgres, monkeypatch):
     url = postgres.empty_store()
     with other_process(f"{url}&application_name=other") as (process, token):
         store = open_store(url)
@@ -75,4 +80,43 @@ def test_on_postgres_an_absent_process_is_only_unreachable_and_is_alive_once_it_
         assert store.inbox("run") == {"late": DECISION}
 
         process.kill()
-        until(lambda: store.process_state(token) == "unreachable")
+        process.wait()
+        until(lambda: store.process_state(token) == "ended")  # Only on its own machine can that be known.
+        monkeypatch.setattr(holders, "_machine", lambda: "another")
+        assert store.process_state(token) == "unreachable"
+
+
+SENDER = """
+import sys
+from goppi import Agent, ToolError, tool
+from goppi.testing import ScriptedModel, call
+
+@tool(reconcile=lambda: None)
+def send():
+    print("began", flush=True)
+    sys.stdin.readline()
+
+Agent(tools=[send], client=ScriptedModel([call("send")]), store=sys.argv[1]).run("Go", run_id="r")
+"""
+
+
+@pytest.mark.parametrize("is_killed, outcome", [(False, "unknown"), (True, "error")])
+def test_nothing_happened_is_not_believed_of_a_process_that_has_only_lost_postgres(postgres, is_killed, outcome):
+    def nothing_yet():
+        raise ToolError("Nothing was sent.")
+
+    url = postgres.empty_store()
+    send = Tool(lambda: "Sent", name="send", reconcile=nothing_yet)
+    agent = Agent(tools=[send], client=ScriptedModel(["Done"]), store=url)
+    command = [sys.executable, "-c", SENDER, f"{url}&application_name=other"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "began\n"
+            process.send_signal(signal.SIGKILL if is_killed else signal.SIGSTOP)  # Stopped, it cannot reconnect yet.
+            postgres.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'other'", url
+            )
+            until(lambda: agent.get("r").status == "stopped" and (process.poll() is not None) == is_killed)
+            assert outcomes(agent.resume("r")) == [outcome]
+        finally:
+            process.kill()

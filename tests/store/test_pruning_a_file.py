@@ -60,6 +60,14 @@ def test_no_copy_of_a_row_that_sqlite_had_moved_is_left(small_parts, monkeypatch
     assert store.database.query("PRAGMA integrity_check") == [("ok",)]
 
 
+def test_a_file_with_auto_vacuum_is_erased_and_stays_whole():
+    ids = fill(open_store("runs.db"), 40)
+    with closing(sqlite3.connect("runs.db")) as db:
+        db.executescript("PRAGMA auto_vacuum = FULL; VACUUM")
+    (store := open_store("runs.db")).prune(run_ids=ids[::2])
+    assert marks_in_the_files() == set(ids[1::2]) and store.database.query("PRAGMA integrity_check") == [("ok",)]
+
+
 def test_the_search_index_forgets_a_pruned_word_and_drops_an_empty_part(small_parts):
     store = open_store("runs.db")
     ids = fill(store, 240)

@@ -68,7 +68,7 @@ def test_a_child_has_its_own_client_and_typed_output_and_inherits_deps_and_owner
     ("steps", "told"),
     [
         ([call("get_ticket", ticket_id="1"), "Half of it"], "limit of 1 turns"),
-        ([Fault.status(400, "Bad")], "Bad"),
+        ([Fault.status(400, "max_tokens: Bad")], "Bad"),
         ([Reply("No", stop_reason="refusal")], "refused"),
         ([Reply(), Reply()], "empty reply"),
     ],

@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
-from goppi import Agent, SetupError, Tool, tool
+from goppi import Agent, Deny, Hooks, SetupError, Tool, tool
 from goppi.testing import call
 from goppi.tools.context import InvalidArguments, OutcomeUnknown
 
@@ -73,6 +73,27 @@ def test_approval_and_reconcile_get_the_real_names(scripted):
     agent, model = scripted([call("pay", {amount: 5}), call("pay", {amount: 500})], tools=[pay])
     assert agent.run("Go").status == "waiting"
     assert model.requests[1].results[0]["content"] == "paid 5"
+
+
+def test_guards_and_approvers_see_the_real_names(scripted):
+    paid = []
+
+    @tool(effect="irreversible")
+    def pay(금액: int):
+        paid.append(금액)
+
+    def guard(ctx, call):
+        if call.input.get("금액", 0) > 100:
+            raise Deny("Too much.")
+
+    (amount,) = pay.wire_schema["properties"]
+    script = [call("pay", {amount: 500}), call("pay", {amount: 5}), call("pay", {amount: 5})]
+    agent, model = scripted(script, tools=[pay], hooks=Hooks(before_tool=guard))
+    run = agent.run("Go")
+    assert [pending.input for pending in run.pending] == [{"금액": 5}]
+    assert "Too much." in model.requests[1].results[0]["content"]
+    agent.approve(run.id, run.pending[0].id)
+    assert agent.resume(run.id).pending[0].repeat and paid == [5]
 
 
 @pytest.mark.parametrize("union", [Tagged, Refund | Exchange, Tagged | None])

@@ -1,9 +1,9 @@
 """What differs between the places that serve Claude."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
-PlatformName: TypeAlias = Literal["claude", "bedrock", "vertex", "foundry"]
+from goppi.core.entries import PlatformName as PlatformName
+
 _MB = 2**20
 
 

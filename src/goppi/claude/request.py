@@ -4,10 +4,11 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from goppi.claude import extras
 from goppi.claude.models import lookup
 from goppi.claude.prices import Pricer, geo_factor
 from goppi.core import compaction, sizes
-from goppi.core.entries import Asked, Setup
+from goppi.core.entries import Asked, Extra, Setup
 from goppi.core.history import History
 from goppi.core.state import State
 from goppi.core.values import Json, digest, encode, text_block
@@ -43,6 +44,7 @@ class Quote(Struct, frozen=True):
 class Template:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self._reduced: dict[frozenset[Extra], Template] = {}
         self.encoded = encode(setup)
         self.digest = digest(setup)
         self.model = lookup(setup.model)
@@ -85,11 +87,22 @@ class Template:
         triggers = compaction.triggers(model.window, setup.max_tokens, tiers, setup.compact_at)
         return compaction.Room(setup.max_tokens, model.max_output, self._estimate, self._largest_deferred, triggers)
 
+    def without(self, unwanted: frozenset[Extra]) -> "Template":
+        if not unwanted:
+            return self
+        if unwanted not in self._reduced:
+            self._reduced[unwanted] = Template(extras.removed(self.setup, unwanted))
+        return self._reduced[unwanted]
+
     def body(self, state: State, asked: Asked, *, diagnose: bool = False) -> list[bytes]:
         """The request for a state whose last entry is `asked`."""
-        fields, history = self._fields(state, asked.max_tokens) | {"stream": True}, state.conversation.history
+        without = state.next_without()
+        return self.without(without)._body(state, asked, diagnose=diagnose and "diagnostics" not in without)
+
+    def _body(self, state: State, asked: Asked, *, diagnose: bool) -> list[bytes]:
+        fields, history = self._fields(state, asked.max_tokens) | {"stream": True}, state.next_history()
         if asked.compacts:
-            history = self._to_summarise(state, asked, fields)
+            history = self._to_summarise(history, asked, fields)
         elif state.token:
             fields["resumption"] = {"type": "enabled", "token": state.token}
         if asked.summary and self.setup.tools:
@@ -104,14 +117,15 @@ class Template:
             (message,) = history.messages()
             message["content"][0]["cache_control"] = marker
             history = History([message])
-        return self._assemble(history.parts(marker, markers), fields, asked.one_hour)
+        messages = history.parts(marker, markers, marks_newest=not asked.is_last)
+        return self._assemble(messages, fields, asked.one_hour)
 
     def renewal(self, state: State) -> list[bytes]:
         """The last request again, with no room for a reply."""
-        one_hour = state.cache.one_hour
+        template, one_hour = self.without(state.without), state.cache.one_hour
         marker = ONE_HOUR if one_hour else self.setup.marker
         messages = state.conversation.history.parts(marker, self.setup.markers, as_last_sent=True)
-        return self._assemble(messages, self._fields(state, 0), one_hour)
+        return template._assemble(messages, template._fields(state, 0), one_hour)
 
     def shared_context(self, state: State) -> str | None:
         context = state.started.context
@@ -130,14 +144,17 @@ class Template:
         fields: Json = {"max_tokens": max_tokens, **self.setup.fields}
         if budget := self._task_budget(state):
             fields["output_config"] = {"task_budget": budget, **fields.get("output_config", {})}
-        if state.container:
-            fields.setdefault("container", state.container)
+        if state.container and "container" not in state.next_without():
+            given = fields.get("container")  # With skills it is an object, which needs the id too.
+            fields["container"] = (
+                {"id": state.container, **given} if isinstance(given, dict) else given or state.container
+            )
         return fields
 
-    def _to_summarise(self, state: State, asked: Asked, fields: Json) -> History:
+    def _to_summarise(self, history: History, asked: Asked, fields: Json) -> History:
         """The messages as they were sent, and so as they are cached, without the fields that would shape a reply."""
         assert asked.note
-        messages = state.conversation.history.messages()[: asked.compacts]
+        messages = history.messages()[: asked.compacts]
         config = {name: value for name, value in fields.pop("output_config", {}).items() if name != "format"}
         fields |= {"output_config": config} if config else {}
         fields.pop("stop_sequences", None)

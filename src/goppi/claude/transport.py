@@ -6,9 +6,11 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
+from goppi.claude import extras
 from goppi.claude.headers import checked_headers, environment_headers, merged
 from goppi.claude.platforms import BEDROCK, CLAUDE, FOUNDRY, VERTEX, Platform
 from goppi.claude.stream import Reader
+from goppi.core.entries import Extra
 from goppi.core.errors import SetupError
 
 LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
@@ -38,6 +40,14 @@ class Transport(ABC):
     @abstractmethod
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
         """Make one attempt and pass the response to `reader`. Raise `Failure` if the connection fails."""
+
+    def refused_extras(self, subjects: tuple[str, ...]) -> set[Extra]:
+        """What this account has lately been refused, for any of these models or setups."""
+        return extras.remembered(self.account, subjects)
+
+    def has_paused(self, run_id: str, call_id: str, measured: bool) -> bool:
+        """Whether a call's result comes after a pause. A replay takes no time, so it answers from its recording."""
+        return measured
 
     def redact(self, value: Any) -> Any:
         """A JSON value without this transport's credentials."""

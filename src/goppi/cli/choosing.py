@@ -59,6 +59,8 @@ def choose_agent(
         if not origin and not agent:
             how = "is a subagent's" if _is_a_subagents(opened, stored) else "was started from Python"
             raise SetupError(f"Run {earlier} {how}; name its agent too, as FILE.py:NAME.")
+        if resumes and origin and origin.model:
+            origin = replace(origin, model=stored.state().model)  # It may have moved to another since it began.
         must_name = source if resumes and not origin else None
         if not agent and origin and origin.agent:
             agent, name = load_agent(origin.agent)

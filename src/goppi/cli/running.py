@@ -102,6 +102,7 @@ def resume(
     turns: Turns = None,
     usd: Usd = None,
     seconds: Seconds = None,
+    model: Model = None,
     base_url: BaseUrl = None,
     store: StorePath = None,
     json: AsJson = False,
@@ -114,7 +115,7 @@ def resume(
     from goppi.cli.driving import drive, report
 
     limits = _limits(turns, usd, seconds)
-    with choose_agent(source, run_id, resumes=True, base_url=base_url, store=store) as chosen:
+    with choose_agent(source, run_id, resumes=True, model=model, base_url=base_url, store=store) as chosen:
         begin = partial(chosen.agent.resume, chosen.earlier or run_id, limits=limits)
         report(chosen, drive(chosen, begin, json=json), json=json)
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from goppi.cli.origins import Hints, origin_of
 from goppi.cli.terminal import as_json, counted, dollars, exact, one_line, say, table
 from goppi.core.entries import Broke, Compacted, Renewed, Usage
-from goppi.core.run import Call, Run
+from goppi.core.run import Call, Run, advice, can_be_resumed
 from goppi.store.base import Store, Stored, Summary
 
 MOST_PENDING = 20
@@ -89,7 +89,9 @@ def pending_calls(run: Run[Any], hints: Hints, file: TextIO, most: int | None = 
 
 def next_steps(run: Run[Any], hints: Hints, file: TextIO) -> None:
     pending_calls(run, hints, file)
-    if run.status not in ("done", "running"):
+    if not can_be_resumed(run):
+        say(advice(run), file)
+    elif run.status not in ("done", "running"):
         say(f"Continue with: {hints.resume(run.id, run.reason)}", file)
 
 
@@ -111,5 +113,7 @@ def continuation(store: Store, stored: Stored, location: str | None) -> str:
         return ""
     if started.kind != "agent":
         return f"Continue by running the {started.kind} again with the id {started.run_id}."
+    if not can_be_resumed(run := state.snapshot()):
+        return advice(run)
     hints = Hints.of(stored, location)
     return f"Continue with: {hints.resume(started.run_id, state.ended.reason if state.ended else None)}"

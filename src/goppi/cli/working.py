@@ -21,6 +21,7 @@ def worker(
     daily_usd: serving.DailyUsd = None,
     webhook: serving.WebhookUrl = None,
     concurrency: Annotated[int, typer.Option(min=1, help="How many runs of each agent it advances at once.")] = 200,
+    max_active_bytes: serving.MaxActiveBytes = 128 * 2**20,
     drain_seconds: serving.DrainSeconds = 20,
 ) -> None:
     """Advance the runs that `goppi serve --temporal` accepts. SIGTERM hands them over to other workers."""
@@ -30,7 +31,9 @@ def worker(
     from goppi.service.runner import Runner
 
     agents = serving.served_agents(sources, store, base_url)
-    runner = Runner(agents, daily_usd=daily_usd, webhook=serving.webhook_from(webhook))
+    runner = Runner(
+        agents, daily_usd=daily_usd, webhook=serving.webhook_from(webhook), max_active_bytes=max_active_bytes
+    )
 
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()

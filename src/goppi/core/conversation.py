@@ -1,10 +1,10 @@
 """The messages that the model sees, how large they are, and the few ways in which they are ever rewritten."""
 
-from goppi.core import notes, sizes
-from goppi.core.entries import Compacted
+from goppi.core import notes, repairs, sizes
+from goppi.core.entries import Compacted, Repaired
 from goppi.core.history import History
-from goppi.core.replies import THINKING
-from goppi.core.values import Content, Json, encode, text_block
+from goppi.core.replies import SERVER_CALLS, THINKING
+from goppi.core.values import Content, Json, encode, text_block, uncited
 
 
 class Conversation:
@@ -17,6 +17,8 @@ class Conversation:
         self.first_size: int | None = None  # As first reported since the last compaction.
         self.size: int | None = None  # As last reported, if that was with today's setup.
         self.task_tokens_dropped = 0  # Of this task's work, by summaries that the API's task budget cannot see.
+        self.accepted = 0  # How many of the first messages were in a request that the API accepted.
+        self.attachments = 0  # Prompts and results so far that hold more than text.
         self._unmeasured = 0  # A bound on what was added since, or is about to be.
         self._unmeasured_tools = 0
         self._carried = 0  # A bound on the turns within `first_size`: those that a compaction left, and the reply.
@@ -46,7 +48,9 @@ class Conversation:
     def expect(self, tokens: int, content: Content) -> None:
         """Count what the next user message will hold."""
         self._unmeasured += tokens
-        self._unmeasured_tools += sizes.references(content)
+        if not isinstance(content, str):
+            self._unmeasured_tools += sizes.references(content)
+            self.attachments += any(block["type"] not in ("text", "tool_reference") for block in content)
 
     def add_user(self, blocks: list[Json], note: str | None) -> None:
         if self.task_position is None:
@@ -55,6 +59,7 @@ class Conversation:
         self._unmeasured += sizes.result_bound(note) if note else 0
 
     def add_reply(self, blocks: list[Json], size: int, output_tokens: int) -> None:
+        self.accepted = self.history.count
         encoded = self.history.add("assistant", blocks) if blocks else 0
         if not size:  # Code on the server has called a tool, and no model has read anything.
             self._unmeasured += encoded
@@ -73,6 +78,20 @@ class Conversation:
 
     def drop_server_calls(self, ids: set[str]) -> None:
         self.history = self.history.without(lambda block: block["type"] in THINKING or block.get("id") in ids)
+
+    def repair(self, accepted: list[Repaired]) -> set[str]:
+        """Make these repairs for good, and return the ids of the server calls that are left."""
+        messages = self.history.messages()
+        for repair in accepted:
+            # A compaction states the task again, and must not bring back what was refused.
+            for edit in repair.edits:
+                if edit.path[0] == self.task_position:
+                    old = repairs.block_at(messages, edit.path)
+                    self.task = [edit.block if block == old else block for block in self.task]
+            messages = repairs.applied(messages, [repair])
+        self.history = History(messages)
+        self.has_server_summary &= messages[0]["content"][0]["type"] == "compaction"
+        return {block["id"] for message in messages for block in message["content"] if block["type"] in SERVER_CALLS}
 
     def unbind(self) -> None:
         """For another model or other tools: leave nothing that only the earlier ones can read."""
@@ -103,7 +122,10 @@ class Conversation:
             opening = [{"role": "user", "content": [entry.summary, *bridge]}]
             self.task_tokens_dropped += max(0, (self.size or 0) - (self.first_size or 0)) * restated
         kept = self.history.messages()[count:]
+        if not entry.keeps_citations:
+            kept = [message | {"content": [uncited(block) for block in message["content"]]} for message in kept]
         self.history, self.summarised = History(opening + kept), len(opening)
+        self.accepted = 0
         if not entry.keeps_thinking:
             self.drop_thinking()
         if self.task_position is not None:

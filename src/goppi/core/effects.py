@@ -1,5 +1,7 @@
 """Whether a call may run now: the rules for effects, approvals and repeats."""
 
+from collections.abc import Container
+
 from msgspec import Struct
 
 from goppi.core import notes
@@ -59,14 +61,24 @@ def abandoned(call: Call) -> Answer:
 
 
 def decide(
-    state: State, call: Call, input: Json, effect: Effect, *, idempotent: bool, needs_approval: bool
+    state: State,
+    call: Call,
+    input: Json,
+    effect: Effect,
+    *,
+    idempotent: bool,
+    needs_approval: bool,
+    ahead: Container[str],
 ) -> Execute | Answer | Park:
-    """For a call that has not begun, and whose `input` has passed validation and hooks."""
+    """For a call that has not begun, and whose `input` has passed validation and hooks.
+
+    `ahead` has the keys of the open calls that come before it in its reply.
+    """
     key, repeats = call_key(call.name, input), state.repeats
     if effect == "read":
         repeat = False
     elif effect == "irreversible":
-        repeat = key in repeats.effects or _follows_its_twin(state, call, key)
+        repeat = key in repeats.effects or key in ahead
     else:
         repeat = key in state.forked_effects or (key in repeats.unknown and not idempotent)
 
@@ -82,12 +94,3 @@ def decide(
     if (needs_approval or repeat or call.needs) and not approved:
         return Park("approval", repeat)
     return Execute(repeats.unknown.get(key))
-
-
-def _follows_its_twin(state: State, call: Call, key: str) -> bool:
-    for other in state.open_calls():
-        if other is call:
-            break
-        if call_key(other.name, other.input) == key:
-            return True
-    return False

@@ -20,6 +20,9 @@ Need: TypeAlias = Literal["approval", "settlement"]
 Outcome: TypeAlias = Literal["ok", "error", "unknown", "invalid", "held", "denied", "skipped"]
 # What a reply leads to. The first four enter the history; the others are dropped from it.
 Verdict: TypeAlias = Literal["calls", "answer", "cut_text", "paused", "cut", "empty", "off_schema", "halt"]
+PlatformName: TypeAlias = Literal["claude", "bedrock", "vertex", "foundry"]
+# What goppi adds to a request unasked, and can do without.
+Extra: TypeAlias = Literal["diagnostics", "strict", "format", "deferred_tools", "one_hour", "cache", "container"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +86,18 @@ class Base(Struct, frozen=True, omit_defaults=True):
     fork: bool = False
 
 
+class Refusal(Struct, frozen=True):
+    status: int
+    message: str
+
+
+class Edit(Struct, frozen=True):
+    """`path` is a message, a block of it, and perhaps a block inside that result. One past the end adds a block."""
+
+    path: tuple[int, ...]
+    block: Json
+
+
 class _Entry(Struct, frozen=True, omit_defaults=True, tag_field="type", tag=str.lower):
     at: float  # Seconds since the epoch.
 
@@ -104,10 +119,13 @@ class Started(_Entry, frozen=True):
     kind: Kind = "agent"
     parent: str | None = None
     tree_effects: list[str] = []  # Digests of calls that the runs above and beside a subagent have made.
+    withheld: bool = False  # A hook denied the prompt, so neither it nor the context is stored.
 
 
 class Resumed(_Entry, frozen=True):
     limits: Json = {}
+    prompt: list[Json] = []  # Only where the prompt was withheld at the start, and has now been allowed.
+    context: str | None = None
 
 
 class Asked(_Entry, frozen=True):
@@ -121,6 +139,8 @@ class Asked(_Entry, frozen=True):
     compacts: int = 0  # It asks not for a turn, but for a summary of this many messages,
     by_server: bool = False  # through the API's own compaction.
     first_party: bool = True  # Else it goes to a cloud or a gateway, without diagnostics.
+    platform: PlatformName = "claude"
+    is_last: bool = False  # No later request is expected to read its prompt from the cache.
 
 
 class Replied(_Entry, frozen=True):
@@ -151,6 +171,7 @@ class Broke(_Entry, frozen=True):
     seconds: float = 0
     request_id: str | None = None
     cause: Literal["too_long", "no_summary"] | None = None
+    refusal: Refusal | None = None  # If the API would not take the request as it was.
 
 
 class Compacted(_Entry, frozen=True):
@@ -164,6 +185,7 @@ class Compacted(_Entry, frozen=True):
     seconds: float
     request_id: str | None = None
     split: Split = Split()
+    keeps_citations: bool = True  # They count their sources from the start, so without that part they are wrong.
 
 
 class Renewing(_Entry, frozen=True):
@@ -184,10 +206,24 @@ class Missed(_Entry, frozen=True):
 
 
 class Rebased(_Entry, frozen=True):
-    """The API refused the prefix. Requests go on with this setup, and without the earlier thinking."""
+    """Requests go on with this setup, and without the earlier thinking."""
 
     setup: str
     why: str
+    model: str | None = None  # Only where the model changes too.
+
+
+class Repaired(_Entry, frozen=True):
+    """A change that should get the next request past a refusal. It lasts only if the API then accepts a request.
+
+    Until then it is on trial, on top of the first `keeps` repairs that are on trial already. The others are dropped.
+    """
+
+    why: str
+    keeps: int = 0
+    edits: list[Edit] = []
+    thinking_from: int | None = None  # The first message whose thinking is dropped, as it is bound to what changed.
+    without: list[Extra] = []  # Extras that requests go without.
 
 
 class Parked(_Entry, frozen=True):
@@ -218,6 +254,14 @@ class Intended(_Entry, frozen=True):
     input: Json
     idempotency_key: str
     stubbed: bool = False
+    holder: str = ""  # The token of the process that makes the call, if the tool has a `reconcile` function.
+
+
+class Returned(_Entry, frozen=True):
+    """The function of a call whose outcome is unknown has ended, so it can take effect no more."""
+
+    call: str
+    intended_at: float
 
 
 class Answered(_Entry, frozen=True):
@@ -231,6 +275,7 @@ class Answered(_Entry, frozen=True):
     input: Json | None = None  # Only where a hook changed it.
     stored: str | None = None  # The digest of the whole text, where `content` has only an excerpt.
     began: float = 0  # A read may have ended long before it is recorded.
+    after_pause: bool = False  # So much time has passed that earlier reads are worth making again.
 
 
 class Spawned(_Entry, frozen=True):
@@ -271,12 +316,13 @@ class Ended(_Entry, frozen=True):
     status: Status
     reason: str | None = None
     detail: str | None = None
+    continued: bool = False  # Another run goes on with its conversation, so this one never will.
 
 
 Entry: TypeAlias = (
     Started | Resumed | Cancelled | Ended
-    | Asked | Replied | Broke | Rebased | Compacted | Renewing | Renewed | Missed
-    | Parked | Decided | Intended | Answered
+    | Asked | Replied | Broke | Repaired | Rebased | Compacted | Renewing | Renewed | Missed
+    | Parked | Decided | Intended | Returned | Answered
     | Spawned | Tallied | Stepped
 )  # fmt: skip
 decode_entry = msgspec.json.Decoder(Entry).decode

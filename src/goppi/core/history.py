@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from goppi.core.replies import is_from_code
 from goppi.core.values import Json, decode, encode
 
 _SEGMENT_BYTES = 96 * 1024
@@ -14,7 +15,9 @@ class History:
     def __init__(self, messages: Iterable[Json] = ()) -> None:
         self._segments: list[bytes] = []
         self._pieces: list[bytes] = []  # For each message, all but its end, and then its end.
-        self._user_ends: list[int] = []  # In `_pieces`, of the two newest user messages.
+        self._user_ends: list[int] = []  # In `_pieces`, of the two newest user messages that may be marked.
+        self._last_user_end = 0
+        self._answers_code = False  # The next user message goes to code on the server, and takes no cache marker.
         self._loose_bytes = 0
         self.last_role: str | None = None
         self.count = 0
@@ -28,22 +31,28 @@ class History:
         message = b"".join([opening, memoryview(encode(blocks))[:-2]])
         self._pieces += message, _MESSAGE_END
         if role == "user":
-            self._user_ends = [*self._user_ends[-1:], len(self._pieces) - 1]
+            self._last_user_end = len(self._pieces) - 1
+            if not self._answers_code:
+                self._user_ends = [*self._user_ends[-1:], self._last_user_end]
+        self._answers_code = role == "assistant" and b'"caller"' in message and any(map(_is_call_from_code, blocks))
         self._loose_bytes += (size := len(message) + len(_MESSAGE_END))
         self.last_role, self.count = role, self.count + 1
         if self._loose_bytes > _SEGMENT_BYTES and self._user_ends and (count := self._user_ends[0] - 1):
             self._segments.append(b"".join(self._pieces[:count]))
             self._loose_bytes -= len(self._segments[-1])
             self._user_ends = [position - count for position in self._user_ends]
+            self._last_user_end -= count
             del self._pieces[:count]
         return size
 
-    def parts(self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False) -> list[bytes]:
+    def parts(
+        self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False, marks_newest: bool = True
+    ) -> list[bytes]:
         """The inside of the `messages` array, with a cache marker ending each of the newest user messages."""
-        pieces = self._pieces[: self._user_ends[-1] + 1 if as_last_sent else None]
+        pieces = self._pieces[: self._last_user_end + 1 if as_last_sent else None]
         if markers:
             ending = b',"cache_control":%b%b' % (encode(marker), _MESSAGE_END)
-            for position in self._user_ends[-markers:]:
+            for position in (self._user_ends if marks_newest else self._user_ends[:-1])[-markers:]:
                 pieces[position] = ending
         return self._segments + (pieces if self._loose_bytes > _SEGMENT_BYTES else [b"".join(pieces)])
 
@@ -56,3 +65,7 @@ class History:
             message | {"content": [block for block in message["content"] if not unwanted(block)]}
             for message in self.messages()
         )
+
+
+def _is_call_from_code(block: Json) -> bool:
+    return block["type"] == "tool_use" and is_from_code(block)

@@ -47,3 +47,12 @@ CHILD_UNFINISHED = "The subagent did not finish: {detail}"
 CHILD_PARTIAL = "\nThe last that it wrote, which is not an answer:\n{text}"
 TOO_DEEP = "Not run: subagents may be nested {depth} deep. Do this part yourself."
 WITHHELD = "The call ran, but its result was withheld because a check on it failed."
+
+REMOVED = "[The {what} that was here has been removed: {why}. Go on without it, or get it in another form.]"
+REMOVED_RESULT = (
+    "[The result of this call has been removed: {why}. "
+    "Any effect of the call stands, so do not repeat it. Go on without the result, or get it in another form.]"
+)
+REMOVED_ARGUMENTS = {"note": "The arguments of this call have been removed from the history. The call stands."}
+NEW_CONTAINER = "The code execution container has expired. Its files and variables are gone, and you get a new one."
+ONLY_THINKING = "(This reply held only thinking, which has been removed.)"

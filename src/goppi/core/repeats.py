@@ -7,6 +7,9 @@ from goppi.core.entries import Answered
 from goppi.core.values import Content
 
 MAX_UNCHANGED = 4  # Turns in which one read may repeat unchanged while nothing else is learnt.
+# A model that waits between its reads is polling, and not looping. The wait is a slow tool, or a long silence.
+SLOW_TOOL_SECONDS = 10
+SILENCE_SECONDS = 45
 
 
 @dataclass(slots=True)
@@ -27,11 +30,20 @@ class Repeats:
         self.stuck = False
         self._results: dict[str, Content] = {}
         self._unchanged_in: dict[str, set[int]] = {}
+        self._last_answer_at: float | None = None
+
+    def has_paused(self, now: float, tool_seconds: float) -> bool:
+        silence = 0 if self._last_answer_at is None else now - self._last_answer_at
+        return tool_seconds >= SLOW_TOOL_SECONDS or silence >= SILENCE_SECONDS
 
     def is_unchanged(self, key: str, result: Content) -> bool:
         return self._results.get(key) == result
 
     def observe(self, key: str, answer: Answered, turn: int, idempotency_key: str | None) -> None:
+        self._last_answer_at = answer.at
+        if answer.after_pause:
+            self.give_another_chance()
+            self._results.clear()
         if answer.outcome == "unknown":
             self.unknown[key] = idempotency_key
         elif answer.outcome in ("ok", "error"):
@@ -50,7 +62,7 @@ class Repeats:
     def begin_run(self) -> None:
         """A new message from the user may well ask for the same again; only past effects still matter."""
         self.give_another_chance()
-        self.last_write = None
+        self.last_write = self._last_answer_at = None
         self._results.clear()
 
     def _observe_read(self, key: str, result: Content, turn: int) -> None:

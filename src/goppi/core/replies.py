@@ -6,6 +6,8 @@ from goppi.core.values import Json, text_of
 THINKING = ("thinking", "redacted_thinking")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 KEPT: tuple[Verdict, ...] = ("calls", "answer", "cut_text", "paused")
+LONGEST_TOOL_NAME = 200
+_WHOLE = ("end_turn", "stop_sequence", "tool_use")
 
 
 def resumption_token(stop_details: Json | None) -> str | None:
@@ -18,9 +20,30 @@ def is_from_code(block: Json) -> bool:
     return bool((block.get("caller") or {}).get("type", "direct") != "direct")
 
 
+def usable(content: list[Json]) -> list[Json]:
+    """The blocks of a reply that count, in a form that the API takes back."""
+    fallbacks = [index for index, block in enumerate(content) if block["type"] == "fallback"]
+    if fallbacks:  # The model before this point declined. Its calls are neither run nor answered.
+        declined, rest = content[: fallbacks[-1]], content[fallbacks[-1] :]
+        answered = {block.get("tool_use_id") for block in declined}
+        content = [block for block in declined if _outlives_fallback(block, answered)] + rest
+    return [
+        block | {"name": block["name"][:LONGEST_TOOL_NAME]}
+        if block["type"] == "tool_use" and len(block["name"]) > LONGEST_TOOL_NAME
+        else block
+        for block in content
+    ]
+
+
+def _outlives_fallback(block: Json, answered: set[str | None]) -> bool:
+    if block["type"] in SERVER_CALLS:
+        return block["id"] in answered
+    return block["type"] not in (*THINKING, "tool_use")
+
+
 def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, typed: bool, summary: bool) -> Verdict:
     kinds = {block["type"] for block in content}
-    if stop_reason == "tool_use" and "tool_use" in kinds and not summary:
+    if stop_reason in _WHOLE and "tool_use" in kinds and not summary:  # Some gateways say `end_turn` after a call.
         return "calls"
     has_text = bool(text_of(content).strip())
     if summary and stop_reason in ("max_tokens", "pause_turn"):  # There will be no other; take what there is.

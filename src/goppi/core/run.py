@@ -1,14 +1,28 @@
 """A run as users see it."""
 
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from goppi.core.entries import Base, Broke, Compacted, Decided, Kind, Need, Outcome, Renewed, Split, Status, Usage
+from goppi.core.entries import (
+    Base,
+    Broke,
+    Compacted,
+    Decided,
+    Kind,
+    Need,
+    Outcome,
+    Renewed,
+    Repaired,
+    Split,
+    Status,
+    Usage,
+)
 from goppi.core.errors import GoppiError, SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import Content, Effect, Json, describe
@@ -92,11 +106,14 @@ class Run(Generic[Output]):
     usage: Usage = field(repr=False)
     turns: list[Turn] = field(repr=False)
     broken_attempts: list[Broke] = field(repr=False)
+    repairs: list[Repaired] = field(repr=False)
     compactions: list[Compacted] = field(repr=False)
     renewals: list[Renewed] = field(repr=False)
     pending: list[Call] = field(repr=False)
     partial_text: str = field(repr=False)
     _parse: Callable[[], Output] = field(repr=False, compare=False)
+    _continued: bool = field(default=False, repr=False)
+    _withheld: bool = field(default=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -143,10 +160,58 @@ class RunError(GoppiError):
         if run.status == "waiting":
             calls = ", ".join(f"{call.name} ({call.id}) needs {call.needs}" for call in run.pending)
             return f"Run {run.id} is waiting: {calls or 'all is decided'}. Continue with agent.resume({run.id!r})."
-        higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
-        if run.parent and higher:
-            return f"Run {run.id} {run.status}: {run.detail} Raise that limit, and run {run.parent} again."
-        return f"Run {run.id} {run.status}: {run.detail} Continue with agent.resume({run.id!r}{higher})."
+        return f"Run {run.id} {run.status}: {run.detail} {advice(run)}"
+
+
+def can_be_resumed(run: Run[Any]) -> bool:
+    return not (run._continued or run._withheld)
+
+
+def advice(run: Run[Any]) -> str:
+    """How to go on with a run that has stopped or failed."""
+    higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
+    if run._continued:
+        return "A later message has continued its conversation; send the next one after that, or fork this run."
+    if run._withheld:
+        return "Its prompt was not stored; to try again, send the prompt again."
+    if run.parent and higher:
+        return f"Raise that limit, and run {run.parent} again."
+    if run.reason != "refusal":
+        return f"Continue with agent.resume({run.id!r}{higher})."
+    alone = f"Continue with agent.resume({run.id!r}, model=...)"
+    if run.parent:
+        return f"{alone}, which redoes only this run. Running {run.parent} again with another model may redo them all."
+    return f"{alone}."
+
+
+def isolated(run: Run[Output]) -> Run[Output]:
+    """For a hook or a listener: whatever it does to this, the run itself stays as it was."""
+    return replace(
+        run,
+        turns=_CopiedOnUse(run.turns),
+        repairs=_CopiedOnUse(run.repairs),
+        compactions=_CopiedOnUse(run.compactions),
+    )
+
+
+class _CopiedOnUse(list[Any]):
+    """A hook gets the run before every turn, so copying all of its turns each time would take quadratic time."""
+
+    def __init__(self, originals: list[Any]) -> None:
+        super().__init__(originals)
+        self._copies: dict[int, Any] = {}  # Shared with `deepcopy`, so that each item is copied once.
+
+    def __getitem__(self, index: Any) -> Any:
+        return deepcopy(super().__getitem__(index), self._copies)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[index] for index in reversed(range(len(self))))
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
 
 
 def is_eval(kind: Kind, agent: str) -> bool:

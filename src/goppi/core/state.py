@@ -6,16 +6,18 @@ what belongs to one run, and keeps the conversation.
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from functools import partial
 from typing import Any, get_args
 
-import msgspec
+from msgspec.structs import replace
 
 from goppi.core import entries as e
-from goppi.core import sizes
+from goppi.core import repairs, sizes
 from goppi.core.caching import CacheState
 from goppi.core.children import Children
 from goppi.core.conversation import Conversation
+from goppi.core.history import History
 from goppi.core.limits import Limits
 from goppi.core.repeats import Repeats
 from goppi.core.replies import KEPT, SERVER_CALLS, closing_text, echo, resumption_token
@@ -23,6 +25,7 @@ from goppi.core.run import Call, Run, Turn
 from goppi.core.values import Json, as_blocks, describe, digest, text_block, text_of
 
 INTERRUPTED = e.Ended(0, "stopped", "interrupted", "it was interrupted.")
+DENIED = "denied"
 
 
 def call_key(name: str, input: Json) -> str:
@@ -31,6 +34,7 @@ def call_key(name: str, input: Json) -> str:
 
 class State:
     started: e.Started
+    model: str
 
     def __init__(self, entries: Iterable[e.Entry] = ()) -> None:
         self.conversation = Conversation()
@@ -45,6 +49,7 @@ class State:
         self.prompt: list[Json] = []  # The newest; a fork may have none of its own.
         self.stored: set[str] = set()  # Digests of the large results that the model may read.
         self.message_id: str | None = None
+        self.without: frozenset[e.Extra] = frozenset()  # As of the last request that the API accepted.
         self._reset_run()
         for entry in entries:
             self.apply(entry)
@@ -57,6 +62,8 @@ class State:
         self.turns: list[Turn] = []
         self.summaries = 0
         self.broken: list[e.Broke] = []
+        self.repairs: list[e.Repaired] = []
+        self.on_trial: list[e.Repaired] = []  # Repairs with which no request has been accepted yet.
         self.compactions: list[e.Compacted] = []
         self.renewals: list[e.Renewed] = []
         self.children = Children()
@@ -78,6 +85,8 @@ class State:
         self.text_goes_on = False
         self.output_text = ""
         self.parkings: Counter[str] = Counter()
+        self.at_work: dict[str, e.Intended] = {}  # By call id, the functions that nobody has seen end.
+        self.reply_was_denied = False
         self.forked_effects: frozenset[str] = frozenset()
         self.seconds = 0.0  # Spent running, up to `last_at`.
         self.last_at = 0.0
@@ -123,8 +132,18 @@ class State:
         blocks = [_result_block(call) for call in self.calls.values() if call.outcome] + self.unsent
         return [*blocks, text_block(note)] if note else blocks
 
+    def next_without(self) -> frozenset[e.Extra]:
+        """The extras that the next request goes without."""
+        return self.without.union(*(repair.without for repair in self.on_trial))
+
+    def next_history(self) -> History:
+        """The history as the next request has it."""
+        if not any(map(repairs.changes_history, self.on_trial)):
+            return self.conversation.history
+        return History(repairs.applied(self.conversation.history.messages(), self.on_trial))
+
     def apply(self, entry: e.Entry) -> None:
-        if not isinstance(entry, e.Decided | e.Cancelled):  # Those are timed by another clock.
+        if not isinstance(entry, e.Decided | e.Cancelled | e.Returned):  # Those are timed by another clock.
             if not self.ended and not isinstance(entry, e.Resumed):
                 self.seconds += max(0, entry.at - self.last_at)
             self.last_at = entry.at
@@ -134,26 +153,38 @@ class State:
     def _started(self, entry: e.Started) -> None:
         self._reset_run()
         self.started, self.last_at, self.limits = entry, entry.at, Limits(**entry.limits)
-        task = ([text_block(entry.context)] if entry.context else []) + entry.prompt
-        self.unsent = self.unsent + task
-        self.conversation.begin(task)
+        self.model = entry.model
         self.cache.pause()
-        self.prompt = entry.prompt or self.prompt
         self.repeats.begin_run()
         self.repeats.effects.update(entry.past_effects, entry.tree_effects)
         self.forked_effects = frozenset(entry.past_effects)
-        if self.server_calls and entry.prompt:  # No text may follow an unresolved server call.
+        self._take_prompt()
+        self.without &= repairs.IN_PREFIX  # The others are worth trying again, since that breaks no thinking.
+        if entry.drops_thinking:
+            self.conversation.unbind()
+            self.without = frozenset()
+        self._use_setup(entry.setup)
+
+    def _take_prompt(self) -> None:
+        started = self.started
+        task = ([text_block(started.context)] if started.context else []) + started.prompt
+        self.unsent = self.unsent + task
+        self.conversation.begin(task)
+        if started.prompt or started.withheld:
+            self.prompt = started.prompt
+        if self.server_calls and started.prompt:  # No text may follow an unresolved server call.
             abandoned, self.server_calls = self.server_calls, set()
             self.conversation.drop_server_calls(abandoned)
             self.cache.forget()
-        if entry.drops_thinking:
-            self.conversation.unbind()
-        self._use_setup(entry.setup)
 
     def _resumed(self, entry: e.Resumed) -> None:
+        if entry.prompt:
+            self.started = replace(self.started, prompt=entry.prompt, context=entry.context, withheld=False)
+            self._take_prompt()
         if self.status == "failed":
             self.token = None  # It may be what failed, and it does not keep for long.
         self.ended = self.cancelled = None
+        self.on_trial = []
         self.limits = self.limits.updated(entry.limits)
         self.setbacks.clear()
         self.failed_summaries.clear()
@@ -176,6 +207,7 @@ class State:
     def _replied(self, entry: e.Replied) -> None:
         assert self.asked
         summary = self.asked.summary
+        self._keep_repairs()
         self._spend(entry.usage, entry.cost)
         self.estimated |= entry.estimated
         self.summaries += summary
@@ -200,7 +232,7 @@ class State:
             self.text = self.output_text = ""
         if entry.verdict in KEPT:
             self.token = token
-        self.reply, self.asked = entry, None
+        self.reply, self.asked, self.reply_was_denied = entry, None, False
         self.turns.append(
             Turn(
                 len(self.turns) + 1,
@@ -248,6 +280,7 @@ class State:
     def _compacted(self, entry: e.Compacted) -> None:
         assert self.asked
         self._spend(entry.usage, entry.cost)
+        self._keep_repairs()
         self.conversation.compact(self.asked.compacts, entry)
         self.compactions.append(entry)
         self.cache.forget()
@@ -255,6 +288,23 @@ class State:
         self.asked, self.overflowed = None, False
         if self.reply and self.reply.verdict == "halt":
             self.reply = None
+
+    def _repaired(self, entry: e.Repaired) -> None:
+        is_a_change = entry.without or repairs.changes_history(entry)
+        self.on_trial = self.on_trial[: entry.keeps] + ([entry] if is_a_change else [])
+
+    def _keep_repairs(self) -> None:
+        if not self.on_trial:
+            return
+        without = self.next_without()
+        if "container" in without:
+            self.container = None
+        self.without = without - {"container"}
+        if any(map(repairs.changes_history, self.on_trial)):
+            self.server_calls &= self.conversation.repair(self.on_trial)
+        self.cache.forget()
+        self.repairs += self.on_trial
+        self.on_trial = []
 
     def _renewing(self, entry: e.Renewing) -> None:
         self.renewing = entry.reserved
@@ -268,10 +318,15 @@ class State:
             self.cache.renew(entry.at)
 
     def _missed(self, entry: e.Missed) -> None:
-        self.turns[-1] = msgspec.structs.replace(self.turns[-1], cache_miss=entry.cause)
+        self.turns[-1] = replace(self.turns[-1], cache_miss=entry.cause)
 
     def _rebased(self, entry: e.Rebased) -> None:
-        self.conversation.drop_thinking()
+        if entry.model:
+            self.model, self.token = entry.model, None
+            self.conversation.unbind()
+            self.without = frozenset()
+        else:
+            self.conversation.drop_thinking()
         self.cache.forget()
         self._use_setup(entry.setup)
 
@@ -291,11 +346,18 @@ class State:
         call.effect, call.input, call.idempotency_key = entry.effect, entry.input, entry.idempotency_key
         call.started_at, call.needs, call.stubbed = entry.at, None, entry.stubbed
         self.repeats.effects.add(call_key(call.name, call.input))
+        if entry.holder:
+            self.at_work[call.id] = entry
+
+    def _returned(self, entry: e.Returned) -> None:
+        if (intent := self.at_work.get(entry.call)) and intent.at == entry.intended_at:
+            del self.at_work[entry.call]
 
     def _answered(self, entry: e.Answered) -> None:
         call = self.calls[entry.call]
         call.outcome, call.result, call.note, call.seconds = entry.outcome, entry.content, entry.note, entry.seconds
         call.effect, call.needs = entry.effect or call.effect, None
+        self.at_work.pop(call.id, None)
         if entry.input is not None:
             call.input = entry.input
         if entry.stored:
@@ -325,6 +387,10 @@ class State:
         self.ended = entry
         if entry.reason == "cancelled" or not self.can_be_cancelled:
             self.cancelled = None
+        if entry.reason == DENIED:
+            self.reply_was_denied = self.reply is not None
+            if entry.continued:  # The next message must not carry along a prompt that a hook kept from the model.
+                self.unsent = []
 
     def _spend(self, usage: e.Usage, cost: float) -> None:
         self.usage += usage
@@ -345,7 +411,7 @@ class State:
         return Run(
             id=started.run_id,
             agent=started.agent,
-            model=started.model,
+            model=self.model,
             status=ended.status if ended else "running",
             reason=ended.reason if ended else None,
             detail=ended.detail if ended else None,
@@ -362,10 +428,13 @@ class State:
             usage=self.usage + self.children.usage,
             turns=self.turns.copy(),
             broken_attempts=self.broken.copy(),
+            repairs=self.repairs.copy(),
             compactions=self.compactions.copy(),
             renewals=self.renewals.copy(),
-            pending=[*(call for call in self.calls.values() if call.needs), *below],
+            pending=deepcopy([*(call for call in self.calls.values() if call.needs), *below]),
             partial_text=text,
+            _continued=bool(ended and ended.continued),
+            _withheld=started.withheld,
             _parse=partial(parse, output_text) if parse else partial(str, text),
         )
 

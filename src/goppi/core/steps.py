@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from goppi.core import compaction, notes
 from goppi.core.compaction import Compact, Room
 from goppi.core.entries import Replied, Status
-from goppi.core.state import INTERRUPTED, State
+from goppi.core.state import DENIED, INTERRUPTED, State
 
 # How many replies of each kind may follow one another, with no tool call between them.
 MAX_CUTS = 4
@@ -23,6 +24,7 @@ class Ask(Struct, frozen=True):
     note: str | None = None
     summary: bool = False
     redo: str | None = None  # Why consumers should drop the last turn, if they should.
+    must_shrink: bool = False  # It was refused as too long, and no summary can help.
 
 
 class AnswerCalls(Struct, frozen=True):
@@ -34,6 +36,7 @@ class Finish:
     status: Status
     reason: str | None = None
     detail: str | None = None
+    continued: bool = False
 
 
 WAITING = Finish("waiting")
@@ -50,9 +53,13 @@ def next_step(state: State, room: Room, check_output: CheckOutput | None) -> Ask
         return Finish("stopped", "loop", "the model kept repeating calls that gave the same results.")
     if state.open_calls() and not state.token:
         return AnswerCalls()
-    if state.overflowed:
-        return compaction.plan(state) or OUT_OF_ROOM
+    if state.overflowed and (plan := compaction.plan(state)):
+        return plan
+    if state.overflowed and state.reply:
+        return OUT_OF_ROOM
     step = _next_request(state, max(room.max_tokens, min(state.room * 2, room.max_output)), check_output)
+    if isinstance(step, Ask) and state.overflowed:
+        return replace(step, must_shrink=True)
     if isinstance(step, Ask) and not step.summary and compaction.is_due(state, room):
         return compaction.plan(state) or step
     return step
@@ -120,7 +127,7 @@ def _after_reply(state: State, reply: Replied, max_tokens: int, check_output: Ch
 def _halted(reply: Replied) -> Finish:
     if reply.stop_reason == "refusal":
         category = (reply.stop_details or {}).get("category") or "no category given"
-        return Finish("failed", "refusal", f"the model refused ({category}); reword the task or use another model.")
+        return Finish("failed", "refusal", f"the model refused ({category}); reword the task, or change the model.")
     return Finish("failed", "unknown_stop_reason", f"the model stopped for a reason new to goppi: {reply.stop_reason}.")
 
 
@@ -130,7 +137,7 @@ def cancelled(state: State) -> Finish:
 
 
 def denied(reason: str) -> Finish:
-    return Finish("stopped", "denied", f"a hook denied it: {reason.rstrip('.')}.")
+    return Finish("stopped", DENIED, f"a hook denied it: {reason.rstrip('.')}.")
 
 
 def out_of_turns(state: State) -> Finish:

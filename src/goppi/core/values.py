@@ -9,6 +9,8 @@ Json: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Json]
 Effect: TypeAlias = Literal["read", "write", "irreversible"]
 
+ONLY_AMONG_THEIR_KIND = ("search_result", "tool_reference")  # In a result, the API refuses any other block beside them.
+
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -17,6 +19,11 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 def digest(value: object) -> str:
     """A name for a JSON value that ignores the order of keys."""
     return blake2b(_encode_sorted(value), digest_size=16).hexdigest()
+
+
+def copied(value: Any) -> Any:
+    """A JSON value that shares nothing with the original."""
+    return value if isinstance(value, str) else decode(encode(value))
 
 
 def well_formed(value: Any) -> Any:
@@ -54,6 +61,10 @@ def describe(content: Content) -> str:
 
 def unmarked(block: Json) -> Json:
     return {key: value for key, value in block.items() if key != "cache_control"}
+
+
+def uncited(block: Json) -> Json:
+    return text_block(block["text"]) if block["type"] == "text" and "citations" in block else block
 
 
 def sendable(blocks: list[Json]) -> list[Json]:

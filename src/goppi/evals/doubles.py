@@ -4,7 +4,6 @@ Such a double shares the original's request template, so it sends the very bytes
 """
 
 import copy
-import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +16,7 @@ from goppi.core.run import Call, Run
 from goppi.core.values import Content, Json
 from goppi.evals.fields import suggestion
 from goppi.evals.patterns import brief, could_fit
+from goppi.evals.reach import agents_in_reach
 from goppi.evals.replay import Player, current_call
 from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
@@ -58,11 +58,9 @@ class Cast:
         return any(name in _remote_effects(other._define().template.setup) for other in self._other_agents())
 
     def _other_agents(self) -> list[Agent[Any]]:
-        """Nothing tells which agents a tool or a hook will run, so a case may name a tool of any in this process."""
+        """A case may also name the tools of an agent that a tool or a hook runs."""
         if self._others is None:
-            gc.collect()
-            agents = (thing for thing in gc.get_objects() if issubclass(type(thing), Agent))
-            self._others = [agent for agent in agents if getattr(agent, "_definition", None)]
+            self._others = agents_in_reach([self.agent])
         return self._others
 
     def check(self, case: Case) -> None:

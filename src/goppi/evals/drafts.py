@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from goppi.core.display import CONTROLS
-from goppi.core.entries import Entry, Started
+from goppi.core.entries import Entry, Resumed, Started
 from goppi.core.errors import Conflict, SetupError
 from goppi.core.run import Call
 from goppi.core.state import State
@@ -37,7 +37,10 @@ class Draft:
             raise Conflict(f"Run {run_id} is still running; wait for it, or cancel it.")
         recording, state = Recording.of(store, run_id), stored.state()
         starts = [entry for entry in recording.journals[run_id] if isinstance(entry, Started)]
-        *earlier, last = [_message(start) for start in starts if start.prompt]
+        if state.started.withheld:
+            raise SetupError(f"A hook denied the prompt of run {run_id}, so it was not stored; write the case by hand.")
+        entries = recording.journals[run_id]
+        *earlier, last = [_message(each) for each in entries if isinstance(each, Started | Resumed) and each.prompt]
         calls = list(_calls(recording, run_id))
         self.name = composed((name or run_id).strip())
         # A fork went on from the middle of another run, which no case does.
@@ -75,7 +78,7 @@ class Draft:
         files.append_private(path, text)
 
 
-def _message(start: Started) -> Json:
+def _message(start: Started | Resumed) -> Json:
     is_text = len(start.prompt) == 1 and start.prompt[0].keys() == {"type", "text"}
     prompt = start.prompt[0]["text"] if is_text else start.prompt
     return {"prompt": prompt} | ({"context": start.context} if start.context else {})

@@ -5,7 +5,8 @@ from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
-from goppi.claude.failures import Failure
+from goppi.claude.failures import Failure, api_failure
+from goppi.claude.platforms import PLATFORMS
 from goppi.claude.request import Template
 from goppi.claude.stream import Reader
 from goppi.claude.transport import Transport
@@ -16,7 +17,9 @@ from goppi.core.entries import (
     Compacted,
     Ended,
     Entry,
+    Extra,
     Rebased,
+    Repaired,
     Replied,
     Spawned,
     Started,
@@ -47,6 +50,7 @@ class _Tape:
         self.entries, self.state = entries[first:], State(entries[:first])
         self.answers: dict[str, Answered] = {}  # These two by the ids of the calls that have been played.
         self.children: dict[str, str] = {}
+        self._played = -1  # The position of the last reply that has been played.
         self.exchanges = self._exchanges()
 
     def _exchanges(self) -> Iterator[tuple[Asked, Replied | Compacted | Broke]]:
@@ -58,8 +62,14 @@ class _Tape:
                         self.answers[later.call] = later
                     elif isinstance(later, Spawned) and later.call:
                         self.children[later.call] = later.child
+                self._played = position
                 yield asked, entry
             self.state.apply(entry)
+
+    def left_out_next(self) -> set[Extra]:
+        """The extras that the next request went without before any refusal of its own."""
+        before = takewhile(lambda entry: not isinstance(entry, Asked), self._after(self._played))
+        return {extra for entry in before if isinstance(entry, Repaired) for extra in entry.without}
 
     def _after(self, position: int) -> Iterator[Entry]:
         return (self.entries[later] for later in range(position + 1, len(self.entries)))
@@ -67,7 +77,12 @@ class _Tape:
     def _matters(self, position: int) -> bool:
         """A broken attempt that was simply made again is left out."""
         entry, following = self.entries[position], self.entries[position + 1 : position + 3]
-        if not isinstance(entry, Broke) or entry.cause or (following and isinstance(following[0], Rebased)):
+        if (
+            not isinstance(entry, Broke)
+            or entry.cause
+            or entry.refusal
+            or (following and isinstance(following[0], Rebased))
+        ):
             return True
         return len(following) == 1 and isinstance(following[0], Ended) and following[0].status == "failed"
 
@@ -88,7 +103,9 @@ class Player(Transport):
         self._main = next(iter(self._tapes.values()))
         self._unplayed = dict(recording.inner)  # The runs of tools and hooks that have not begun today.
         self._by_run: dict[str, _Tape] = {}  # By the ids of today's runs.
-        self.first_party = all(entry.first_party for entry in self._main.entries if isinstance(entry, Asked))
+        requests = [entry for entry in self._main.entries if isinstance(entry, Asked)]
+        self.first_party = all(asked.first_party for asked in requests)
+        self.platform = PLATFORMS[requests[0].platform if requests else "claude"]
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
         scope = current_scope.get()
@@ -98,6 +115,8 @@ class Player(Transport):
         outcome = None if self.difference else self._compare(scope, body, betas)
         if outcome is None:
             raise Failure("replay", "a request differs from the recorded one", retryable=False, sent=False)
+        if isinstance(outcome, Broke) and (refusal := outcome.refusal):
+            raise api_failure(refusal.status, {}, {"message": refusal.message})
         if isinstance(outcome, Broke):
             kind = "request_too_large" if outcome.cause == "too_long" else "invalid_request_error"
             raise Failure(kind, outcome.error, retryable=False, status=400)
@@ -109,6 +128,17 @@ class Player(Transport):
         answer = self._by_run[run_id].answers.get(call_id)
         ran = answer and answer.outcome in RAN
         return self._recording.result(answer.outcome, answer.content, answer.stored) if answer and ran else None
+
+    def has_paused(self, run_id: str, call_id: str, measured: bool) -> bool:
+        answer = self._by_run[run_id].answers.get(call_id) if run_id in self._by_run else None
+        return bool(answer and answer.after_pause)
+
+    def refused_extras(self, subjects: tuple[str, ...]) -> set[Extra]:
+        """What the recorded run left out from its start, since the process had seen it refused before."""
+        scope = current_scope.get()
+        assert scope
+        tape = self._tape(scope)
+        return tape.left_out_next() if tape else set()
 
     def runs_left_out(self) -> Iterator[tuple[str, str, dict[str, Run[Any]]]]:
         """Each recorded run that a call started and that was not played: its id, the call's, and its tree."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from goppi.core import entries as e
+from goppi.core import repairs
 from goppi.core.display import counted
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED, State
@@ -11,7 +12,9 @@ from goppi.store.base import Store, Stored
 from goppi.store.trees import catch_up
 
 SpanKind = Literal["model", "tool", "broken", "compaction", "step"]
-IncidentKind = Literal["broken attempt", "compaction", "cache renewal", "new prefix", "paused", "resumed", "cancelled"]
+IncidentKind = Literal[
+    "broken attempt", "repair", "compaction", "cache renewal", "new prefix", "paused", "resumed", "cancelled"
+]
 
 
 class Span(NamedTuple):
@@ -73,11 +76,16 @@ class _Tracer:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.state = trace, trace.state
         self._position = self._compacts = 0  # Of the last request.
+        self._repairs = 0
         self._ended: e.Ended | None = None
         self._spawned: dict[str, float] = {}
 
     def follow(self, entry: e.Entry) -> None:
         state, turns = self.state, len(self.state.turns)
+        for repair in state.repairs[self._repairs :]:  # This entry has shown that they work.
+            after_turn = turns - isinstance(entry, e.Replied)
+            self.trace.incidents.append(Incident("repair", repair.at, after_turn, repairs.described(repair)))
+        self._repairs = len(state.repairs)
         match entry:
             case e.Asked():
                 self._position, self._compacts = state.length - 1, entry.compacts

@@ -14,7 +14,7 @@ _MOST_OF_A_KIND = 3
 
 
 class Finding(NamedTuple):
-    kind: Literal["blow-up", "costliest", "cache miss", "failed call", "broken attempt", "compaction"]
+    kind: Literal["blow-up", "costliest", "cache miss", "failed call", "broken attempt", "repair", "compaction"]
     turn: int
     text: str
 
@@ -31,7 +31,7 @@ def findings(trace: Trace) -> list[Finding]:
         if call.outcome in ("error", "invalid", "unknown", "held")
     ]
     found = [*_blow_ups(turns), *_costliest(turns), *_first(misses), *_first(failures)]
-    for kind in ("broken attempt", "compaction"):
+    for kind in ("broken attempt", "repair", "compaction"):
         incidents = [incident for incident in trace.incidents if incident.kind == kind]
         found += _first([Finding(kind, min(each.after_turn + 1, len(turns)), each.text) for each in incidents])
     return found

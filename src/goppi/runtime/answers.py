@@ -11,7 +11,7 @@ from goppi.core.entries import Answered
 from goppi.core.replies import is_from_code
 from goppi.core.run import Call
 from goppi.core.state import call_key
-from goppi.core.values import Content, Json, as_blocks
+from goppi.core.values import ONLY_AMONG_THEIR_KIND, Content, Json, as_blocks, copied, describe
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
 from goppi.tools import excerpts
@@ -40,6 +40,8 @@ class Answers:
             answer = self._loadable(answer)
         effect = call.effect or (tool.effect if tool else None)
         for_code = bool(scope.state.server_calls) and self._is_for_code(call)  # Which would parse an excerpt or a note.
+        if for_code:  # Code can read only text.
+            answer = replace(answer, content=describe(answer.content))
         content, stored = self._fitted(answer, None if for_code else tool.result_tokens if tool else RESULT_TOKENS)
         changed = input if input is not None and input != call.input else None
         ran = answer.outcome in ("ok", "error")
@@ -47,14 +49,29 @@ class Answers:
         refused = answer.outcome in ("invalid", "denied") and not call.decisions
         repeatable = refused or (ran and (effect == "read" or bool(tool and tool.idempotent)))
         key = call_key(call.name, call.input if changed is None else changed)
-        unchanged = repeatable and scope.state.repeats.is_unchanged(key, content)
-        # The API refuses any text beside tool references.
-        note = notes.UNCHANGED if unchanged and not (for_code or sizes.references(content)) else None
-        now, outcome, seconds = time.time(), answer.outcome, round(answer.seconds, 4)
+        now, seconds = time.time(), round(answer.seconds, 4)
+        measured = scope.state.repeats.has_paused(now, seconds)
+        after_pause = scope.transport.has_paused(scope.journal.run_id, call.id, measured)
+        unchanged = repeatable and not after_pause and scope.state.repeats.is_unchanged(key, content)
         scope.journal.record(
-            Answered(now, call.id, outcome, content, effect, repeatable, seconds, note, changed, stored, answer.began)
+            Answered(
+                at=now,
+                call=call.id,
+                outcome=answer.outcome,
+                content=content,
+                effect=effect,
+                repeatable=repeatable,
+                seconds=seconds,
+                note=notes.UNCHANGED if unchanged and not for_code and _takes_a_note(content) else None,
+                input=changed,
+                stored=stored,
+                began=answer.began,
+                after_pause=after_pause,
+            )
         )
-        scope.emit(events.ToolResult(call.id, call.name, content, outcome, seconds, len(scope.state.turns)))
+        if scope.on_event:
+            turn = len(scope.state.turns)
+            scope.emit(events.ToolResult(call.id, call.name, copied(content), answer.outcome, seconds, turn))
 
     def _is_for_code(self, call: Call) -> bool:
         return any(block.get("id") == call.id and is_from_code(block) for block in self.scope.state.turns[-1].content)
@@ -90,6 +107,10 @@ class Answers:
             if (fewer := _tokens(excerpt := excerpts.excerpt(content, text, digest, most, tokens))) < tokens:
                 return excerpt, fewer, (digest, data)
         return content, tokens, None
+
+
+def _takes_a_note(content: Content) -> bool:
+    return not any(block["type"] in ONLY_AMONG_THEIR_KIND for block in as_blocks(content))
 
 
 def _share(scope: Scope) -> int:

@@ -7,14 +7,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 import msgspec
 
-from goppi.claude.failures import Failure
+from goppi.claude.failures import Failure, Retries
+from goppi.claude.media import UnsendablePrompt
 from goppi.claude.pacing import Pacer, pacer_for
-from goppi.claude.request import Quote, Template
+from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes
-from goppi.core.entries import Asked, Broke, Compacted, Rebased, Replied
+from goppi.core.entries import Asked, Broke, Compacted, Refusal, Replied
 from goppi.core.steps import Finish
 from goppi.runtime import warming
+from goppi.runtime.repairing import Repairing
 from goppi.runtime.scope import Scope
 
 BYTES_A_TOKEN = 3
@@ -27,9 +29,10 @@ Conclude = Callable[[float], Replied | Compacted | Broke]
 class Attempts:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
+        self._asked: Asked | None = None
         self._failures = 0
         self._first_failure = 0.0
-        self._rebased: set[str] = set()
+        self.repairing = Repairing(scope)
 
     async def make(self, asked: Asked, quote: Quote, reader: Reader, conclude: Conclude) -> Failure | None:
         """With `asked.reserved` set aside. A request that is still held back leaves nothing in the journal."""
@@ -40,7 +43,8 @@ class Attempts:
             scope.node.purse.settle(asked.reserved, 0)
             raise
         if ticket is not _UNPACED or not scope.transport.first_party:
-            asked = msgspec.structs.replace(asked, at=time.time(), first_party=scope.transport.first_party)
+            first_party, platform = scope.transport.first_party, scope.transport.platform.name
+            asked = msgspec.structs.replace(asked, at=time.time(), first_party=first_party, platform=platform)
         with ticket:
             return await self._make(asked, quote, reader, conclude)
 
@@ -48,6 +52,7 @@ class Attempts:
         """However it ends, the journal has the request and its outcome."""
         scope, state, journal = self.scope, self.scope.state, self.scope.journal
         journal.record(asked)
+        self._asked, on_trial = asked, state.on_trial
         began, failure, sent, spent = time.monotonic(), None, False, asked.reserved
         try:
             await journal.commit()
@@ -65,6 +70,8 @@ class Attempts:
                 else:
                     entry = self._broke(reader, failure, asked, quote, seconds, sent=sent)
                 journal.record(entry)
+                if not isinstance(entry, Broke):
+                    self.repairing.accepted(on_trial)
                 spent = entry.cost + (entry.held if isinstance(entry, Broke) else 0)
             finally:
                 scope.node.purse.settle(asked.reserved, spent)
@@ -87,6 +94,8 @@ class Attempts:
             worst = (bill.cost if input_is_known else quote.fixed) + unseen * quote.per_token
         held = max(0, min(worst, asked.reserved) - bill.cost)
         broke = Broke(time.time(), error, bill.usage, bill.cost, held, seconds, reader.headers.get("request-id"))
+        if failure and not reader.message and (refusal := self.repairing.refusal_in(failure, asked)):
+            return msgspec.structs.replace(broke, refusal=refusal)
         if failure and failure.is_too_long:
             return msgspec.structs.replace(broke, cause="too_long")
         if failure and failure.kind == "invalid_request_error" and asked.compacts:
@@ -94,48 +103,36 @@ class Attempts:
         return broke
 
     async def recover(self, failure: Failure) -> Finish | None:
-        """Wait, if the failure is worth another attempt."""
+        """Repair the request or wait, if the failure is worth another attempt."""
         scope, state = self.scope, self.scope.state
-        if state.broken[-1].cause:
+        broke, now = state.broken[-1], time.monotonic()
+        assert self._asked
+        if broke.cause:
             return None  # The next step is another request, and not this one again.
-        error, now = state.broken[-1].error, time.monotonic()
+        if broke.refusal:
+            return await self._repair(failure, broke, broke.refusal, self._asked)
         if not self._failures:
             self._first_failure = now
         self._failures += 1
-        delay = 0 if self._adapt(failure) else scope.retries.delay(failure, self._failures, now - self._first_failure)
+        delay = scope.retries.delay(failure, self._failures, now - self._first_failure)
         if delay is None:
             tries = f" (tried {self._failures} times)" if self._failures > 1 else ""
-            return Finish("failed", failure.kind, f"{error}{tries}.")
-        scope.emit(events.Retry(len(state.turns) + 1, error, delay))
+            return Finish("failed", failure.kind, f"{broke.error}{tries}.")
+        await self.repairing.after_server_error(failure, self._asked, self._failures)
+        scope.emit(events.Retry(len(state.turns) + 1, broke.error, delay))
         await asyncio.sleep(delay)
         return None
 
-    def _adapt(self, failure: Failure) -> bool:
-        """Three refusals are cured by sending something else, once each."""
-        scope, setup = self.scope, self.scope.template.setup
-        if failure.status != 400:
-            return False
-        if "diagnostics" in failure.message and "diagnostics" not in self._rebased:  # A gateway in front of a cloud.
-            self._rebased.add("diagnostics")
-            scope.transport.first_party = False
-            return True
-        if "bound to a different conversation" in failure.message:
-            why = "the API refused the earlier thinking"
-        elif "too complex" in failure.message or "grammar is too large" in failure.message:
-            why = "the API could not compile the strict schemas"
-            tools = [{key: value for key, value in tool.items() if key != "strict"} for tool in setup.tools]
-            if tools == setup.tools:
-                return False
-            setup = msgspec.structs.replace(setup, tools=tools)
-        else:
-            return False
-        if why in self._rebased:
-            return False
-        self._rebased.add(why)
-        scope.template = Template(setup)
-        scope.journal.attach(scope.template.digest, scope.template.encoded)
-        scope.journal.record(Rebased(time.time(), scope.template.digest, why))
-        return True
+    async def _repair(self, failure: Failure, broke: Broke, refusal: Refusal, asked: Asked) -> Finish | None:
+        try:
+            is_repaired = await self.repairing.after_refusal(refusal, asked)
+        except UnsendablePrompt as cause:
+            return Finish("failed", failure.kind, f"the API refuses the prompt because of {cause} ({broke.error}).")
+        # With no repair left, the same refusal counts as an overflow or as a summary that failed, and the run goes on.
+        if not (is_repaired or failure.is_too_long or (asked.compacts and failure.kind == "invalid_request_error")):
+            return Finish("failed", failure.kind, f"{broke.error}.")
+        self.scope.emit(events.Retry(len(self.scope.state.turns) + 1, broke.error))
+        return None
 
 
 async def admit(scope: Scope, uncached_tokens: int, reader: Reader) -> AbstractContextManager[None]:
@@ -167,34 +164,37 @@ async def send(scope: Scope, body: list[bytes], reader: Reader) -> None:
 
 
 async def _exchange(scope: Scope, body: list[bytes], reader: Reader) -> None:
-    stall = scope.retries.stall
+    retries, began = scope.retries, asyncio.get_running_loop().time()
     try:
-        async with asyncio.timeout(None) as silence:
-            stop_watching = _watch(reader, stall, silence)
+        async with asyncio.timeout(None) as limit:
+            stop_watching = _watch(reader, retries, began, limit)
             try:
                 await scope.transport.send(body, scope.template.betas(scope.state), reader)
             finally:
                 stop_watching()
     except TimeoutError:
+        if not reader.complete and asyncio.get_running_loop().time() - began >= retries.longest:
+            message = f"the response had not ended after {retries.longest:g} seconds, the limit in Retries(longest=)"
+            raise Failure("stall", message, retryable=False) from None
         if not reader.complete:
-            raise Failure("stall", f"the server sent nothing for {stall:g} seconds") from None
+            raise Failure("stall", f"the server sent nothing for {retries.stall:g} seconds") from None
     reader.finish()
 
 
-def _watch(reader: Reader, stall: float, silence: asyncio.Timeout) -> Callable[[], None]:
-    """Expire `silence` once nothing arrives for `stall` seconds. A few looks cost less than a timer per chunk."""
-    loop, looks = asyncio.get_running_loop(), 4
+def _watch(reader: Reader, retries: Retries, began: float, limit: asyncio.Timeout) -> Callable[[], None]:
+    """Expire `limit` once the response stalls or takes too long. A few looks cost less than a timer for each chunk."""
+    loop, interval = asyncio.get_running_loop(), min(retries.stall, retries.longest) / 4
     timer: asyncio.TimerHandle
 
-    def look(received: int, quiet: int) -> None:
+    def look(received: int, quiet_looks: int) -> None:
         nonlocal timer
-        quiet = quiet + 1 if received == reader.received else 0
-        if quiet == looks:
-            silence.reschedule(0)
+        quiet_looks = quiet_looks + 1 if received == reader.received else 0
+        if quiet_looks * interval >= retries.stall or loop.time() - began >= retries.longest:
+            limit.reschedule(0)
         else:
-            timer = loop.call_later(stall / looks, look, reader.received, quiet)
+            timer = loop.call_later(interval, look, reader.received, quiet_looks)
 
-    timer = loop.call_later(stall / looks, look, 0, 0)
+    timer = loop.call_later(interval, look, 0, 0)
 
     def stop() -> None:
         nonlocal look

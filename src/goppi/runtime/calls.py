@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Container
 
 from goppi.core import effects, events, notes
 from goppi.core.effects import Answer, Execute, Park
 from goppi.core.entries import Intended, Parked
 from goppi.core.run import Call
+from goppi.core.state import call_key
 from goppi.core.steps import WAITING, Finish
-from goppi.core.values import Json, describe
-from goppi.runtime import execution
+from goppi.core.values import Json, copied, describe
+from goppi.runtime import execution, reconciling
 from goppi.runtime.answers import Answers
 from goppi.runtime.children import Subagent, delegate
 from goppi.runtime.execution import Ready
@@ -33,7 +35,9 @@ class Calls:
         return not self.performing and not self._children
 
     def expect_reply(self, *, early: bool) -> None:
-        self._early = early and not self.scope.state.open_calls()
+        # A model that declines later in its reply is replaced by a fallback, and then none of its calls may run.
+        may_decline = "fallbacks" in self.scope.template.setup.fields
+        self._early = early and not may_decline and not self.scope.state.open_calls()
         self._turn = len(self.scope.state.turns) + 1
 
     def announced(self, block: Json, whole: bool) -> None:
@@ -100,11 +104,15 @@ class Calls:
         ready = approved or await execution.check(self.scope, call, key)
         if isinstance(ready, Answer):
             return ready, call.input
-        self.scope.emit(events.ToolCall(call.id, call.name, ready.input, self._turn))
+        self._emit_call(call, ready)
         if isinstance(ready.tool, Subagent):
             return await delegate(self.scope, call, ready, key, time.time()), ready.input
         answer = await execution.execute(self.scope, call, ready, key) or _timed_out(ready)
         return await self._answers.shrunk(answer, ready.tool.result_tokens), ready.input
+
+    def _emit_call(self, call: Call, ready: Ready) -> None:
+        if self.scope.on_event:
+            self.scope.emit(events.ToolCall(call.id, call.name, copied(ready.input), self._turn))
 
     async def _collect(self) -> None:
         while running := self._running:
@@ -140,39 +148,48 @@ class Calls:
         assert not isinstance(action, Execute)
         return self._conclude(call, action, ready.input if isinstance(ready, Ready) else call.input)
 
-    def _decide(self, call: Call, ready: Ready) -> Execute | Answer | Park:
-        tool, state = ready.tool, self.scope.state
+    def _decide(self, call: Call, ready: Ready, ahead: Container[str] = ()) -> Execute | Answer | Park:
         return effects.decide(
-            state, call, ready.input, tool.effect, idempotent=tool.idempotent, needs_approval=ready.needs_approval
+            self.scope.state,
+            call,
+            ready.input,
+            ready.tool.effect,
+            idempotent=ready.tool.idempotent,
+            needs_approval=ready.needs_approval,
+            ahead=ahead,
         )
 
     async def _perform(self, call: Call, ready: Ready, key: str) -> bool:
-        scope, tool = self.scope, ready.tool
+        journal, tool = self.scope.journal, ready.tool
         had_begun = bool(call.started_at)
-        scope.journal.record(Intended(time.time(), call.id, tool.effect, ready.input, key, tool.stubbed))
+        holder = journal.token if tool.reconcile else ""
+        intent = Intended(time.time(), call.id, tool.effect, ready.input, key, tool.stubbed, holder)
+        journal.record(intent)
         begun, self.performing = False, True
         try:
-            await scope.journal.commit(durable=True)
-            begun = not scope.state.cancelled
+            await journal.commit(durable=True)
+            begun = not self.scope.state.cancelled
         finally:
             if not begun and not had_begun:  # We know that it never ran, which the journal alone would not.
                 self._record(call, Answer("skipped", notes.SKIPPED))
         if not begun:
             return True
-        scope.emit(events.ToolCall(call.id, call.name, ready.input, self._turn))
-        answer = await execution.execute(scope, call, ready, key)
-        action: Answer | Park
-        if answer is None or answer.outcome == "unknown":
-            # The tool may still be at work, so "it did not happen" proves nothing yet.
-            found = await execution.reconcile(scope, call, ready, key)
-            cause = describe(answer.content).rstrip(".") if answer else f"it timed out after {tool.timeout:g} seconds"
-            took_effect = found if found and found.outcome == "ok" else None
-            action = took_effect or effects.interrupted(tool.effect, cause, tool.idempotent)
-        else:
-            action = answer
-        concluded, self.performing = self._conclude(call, action, ready.input), False
-        await scope.journal.commit()
+        self._emit_call(call, ready)
+        with reconciling.watch(journal, intent) as on_return:
+            answer = await execution.execute(self.scope, call, ready, key, on_return)
+            action = answer if answer and answer.outcome != "unknown" else await self._after_doubt(call, ready, answer)
+            concluded, self.performing = self._conclude(call, action, ready.input), False
+            await journal.commit()
         return concluded
+
+    async def _after_doubt(self, call: Call, ready: Ready, answer: Answer | None) -> Answer | Park:
+        """For a call that has just timed out, or has said that its outcome is unknown."""
+        tool = ready.tool
+        found = await execution.reconcile(self.scope, call, ready, self._key(call))
+        if found and found.outcome == "ok":  # The effect may still be on its way, so "nothing happened" proves nothing.
+            return found
+        cause = describe(answer.content).rstrip(".") if answer else f"it timed out after {tool.timeout:g} seconds"
+        return effects.interrupted(tool.effect, cause, tool.idempotent)
 
     async def _take_up(self, call: Call) -> bool:
         """A call that began before the run was interrupted."""
@@ -180,8 +197,11 @@ class Calls:
         ready = execution.validate(scope, call, call.input)
         answer = None
         if isinstance(ready, Ready):
-            answer = await execution.reconcile(scope, call, ready, key)
-            repeatable = ready.tool.idempotent and not (answer and answer.outcome == "ok")
+            # Asked first, since the call could take effect and end just after `reconcile` has looked.
+            has_ended = not ready.tool.idempotent and await reconciling.has_ended(scope.journal, call.id)
+            found = await execution.reconcile(scope, call, ready, key)
+            answer = found if found and (has_ended or found.outcome == "ok") else None
+            repeatable = ready.tool.idempotent and not answer
             if repeatable and isinstance(allowed := await execution.check(scope, call, key), Ready):
                 return await self._perform(call, allowed, key)
         assert call.effect
@@ -189,14 +209,20 @@ class Calls:
 
     async def _wait(self, first: Call, later: list[Call]) -> Finish | None:
         """Park the later calls that need approval too, so that a person sees them all at once."""
+        was_at_work = first.id in self.scope.state.at_work
+        ahead = {call_key(first.name, first.input)}
         for call in later:
             tool = self.scope.tool(call.name, call.input)
             if tool and tool.approval and not (call.needs or call.decisions or call.outcome or call.child):
                 ready = await execution.check(self.scope, call, self._key(call))
-                if isinstance(ready, Ready) and isinstance(action := self._decide(call, ready), Park):
+                if isinstance(ready, Ready) and isinstance(action := self._decide(call, ready, ahead), Park):
                     self._conclude(call, action, ready.input)
+            if not call.outcome:
+                ahead.add(call_key(call.name, call.input))
         await self.scope.journal.read_inbox()
-        return self._held_up or (WAITING if first.needs and not self.scope.state.cancelled else None)
+        has_returned = was_at_work and first.id not in self.scope.state.at_work  # Then `reconcile` may know more.
+        waits = first.needs and not has_returned and not self.scope.state.cancelled
+        return self._held_up or (WAITING if waits else None)
 
     def _conclude(self, call: Call, action: Answer | Park, input: Json) -> bool:
         if isinstance(action, Answer):

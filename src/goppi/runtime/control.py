@@ -4,11 +4,10 @@ import getpass
 import os
 import time
 from contextlib import suppress
-from dataclasses import astuple
 from typing import Any, Literal
 
 from goppi.core import steps
-from goppi.core.entries import Cancelled, Decided, Ended
+from goppi.core.entries import Cancelled, Decided
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.run import Call
 from goppi.core.state import State
@@ -82,9 +81,7 @@ async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
                     # Like a decision, this lets the parent go on. It comes first, so that no crash can lose it.
                     notice = Cancelled(cancelled.at, cancelled.by, run_id)
                     await in_thread(store.post, parent, f"child-{os.urandom(8).hex()}", notice)
-                loop.account_for_crash(journal)
-                if not journal.state.ended:  # The time since its process died is not time that it ran.
-                    journal.record(Ended(journal.state.last_at, *astuple(steps.CUT_OFF)))
+                loop.stop_clock(journal)
                 await loop.end(journal, steps.cancelled(journal.state))
 
 

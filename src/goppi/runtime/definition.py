@@ -74,7 +74,8 @@ def define(
         Template(setup),
         toolbox.tools,
         output,
-        only_reads=all(tool.effect == "read" for tool in local),
+        # Nothing says what the tools of an MCP server do when the API calls them itself.
+        only_reads=all(tool.effect == "read" for tool in local) and "mcp_servers" not in setup.fields,
         may_wait=any(tool.approval or (isinstance(tool, Subagent) and tool.effect != "read") for tool in local),
     )
 

@@ -5,15 +5,19 @@ import copy
 import inspect
 import logging
 import time
+import traceback
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from goppi.core import effects, notes
 from goppi.core.effects import Answer
 from goppi.core.run import Call
-from goppi.core.values import Json, decode, describe, encode
+from goppi.core.values import Json, copied, describe, well_formed
 from goppi.runtime import hooks
 from goppi.runtime.answers import BULKY_CHARACTERS
 from goppi.runtime.scope import Scope
@@ -24,6 +28,7 @@ from goppi.tools.tool import Tool
 
 log = logging.getLogger("goppi")
 _abandoned: set[asyncio.Task[None]] = set()  # The loop itself keeps only weak references.
+_logged_errors: "WeakKeyDictionary[Tool[..., Any], set[type]]" = WeakKeyDictionary()
 _BULKY_ITEMS = 20_000
 
 
@@ -43,6 +48,7 @@ def validate(scope: Scope, call: Call, input: Json) -> Ready | Answer:
         return Answer("invalid", f"Not run: the arguments are not a valid JSON object: {text[:500]}")
     if tool.effect == "read" and tool.effect != scope.tools[call.name].for_input(input).effect:
         return Answer("invalid", "Not run: a hook turned a read into a write.")
+    input = tool.with_real_names(input)  # Hooks and approvers must never see a name that was made up for the API.
     try:
         return Ready(tool, input, tool.validate(input))
     except InvalidArguments as error:
@@ -67,7 +73,7 @@ async def check(scope: Scope, call: Call, key: str) -> Ready | Answer:
             if not (changed is None or changed is True or isinstance(changed, dict)):
                 raise TypeError(f"before_tool must return a dict or None, not {type(changed).__name__}")
             if not fixed:
-                ready = validate(scope, call, decode(encode(changed if isinstance(changed, dict) else shown.input)))
+                ready = validate(scope, call, copied(changed if isinstance(changed, dict) else shown.input))
         except Exception as error:
             return effects.denial(hooks.reason_for(error))
     if isinstance(ready, Ready) and (approval := ready.tool.approval):
@@ -76,18 +82,44 @@ async def check(scope: Scope, call: Call, key: str) -> Ready | Answer:
             try:
                 arguments = ready.tool.arguments_for(approval, ready.tool.validate(ready.input), scope.context(key))
                 ready.needs_approval = bool(await call_user(approval, **arguments))
+            except hooks.Deny as denial:
+                return effects.denial(str(denial))
             except Exception:
                 log.exception("The approval predicate of %s raised, so the call needs approval", call.name)
     return ready
 
 
-async def execute(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | None:
-    """None if the tool timed out."""
+async def execute(
+    scope: Scope, call: Call, ready: Ready, key: str, on_return: Callable[[], object] | None = None
+) -> Answer | None:
+    """None if the tool timed out. `on_return` is called, from any thread, once the function has come to its own end."""
     tool, began = ready.tool, time.monotonic()
     arguments = tool.with_context(ready.arguments, lambda: scope.context(key))
-    if (ending := await _within(tool.timeout, tool.fn, tool.is_async, arguments)) is None:
+    fn = partial(_and_then, tool.fn, on_return) if on_return else tool.fn
+    if (ending := await _within(tool.timeout, fn, tool.is_async, arguments)) is None:
         return None
     return await conclude(scope, call, ready, key, *ending, seconds=time.monotonic() - began)
+
+
+def _and_then(fn: Callable[..., Any], on_return: Callable[[], object], /, **arguments: Any) -> Any:
+    """A coroutine that is cancelled has not come to its own end: a thread or a request that it began may go on."""
+
+    async def awaited(awaitable: Awaitable[Any]) -> Any:
+        try:
+            result = await awaitable
+        except Exception:
+            on_return()
+            raise
+        on_return()
+        return result
+
+    value = None
+    try:
+        value = fn(**arguments)
+    finally:
+        if not inspect.isawaitable(value):
+            on_return()
+    return awaited(value) if inspect.isawaitable(value) else value
 
 
 async def reconcile(scope: Scope, call: Call, ready: Ready, key: str) -> Answer | None:
@@ -121,7 +153,7 @@ async def conclude(
     except Exception as problem:
         error, content = problem, f"The call ran, but its result cannot be sent: {error_content(problem)}"
     if error:
-        log.debug("Tool %s raised", call.name, exc_info=error)
+        _log_error(scope.tools[call.name], error)
     for hook in scope.hooks.after_tool if ready.tool.hooked else ():
         try:
             changed = await call_user(hook, scope.context(key), _for_hook(call, ready), content)
@@ -135,6 +167,22 @@ async def conclude(
     return Answer("error" if error else "ok", describe(content) if error else content, seconds, began)
 
 
+def _log_error(tool: Tool[..., Any], error: BaseException) -> None:
+    """The model is told and goes on, so without a warning nobody would learn that a tool is broken."""
+    is_meant = isinstance(error, ToolError) or type(error).__name__ == "ToolError"  # Or the SDK's.
+    logged = _logged_errors.setdefault(tool, set())
+    if is_meant or type(error) in logged:
+        log.debug("Tool %s raised", tool.name, exc_info=error)
+        return
+    logged.add(type(error))
+    message = "Tool %s raised %s, and the model was told. Later errors of this kind are logged at DEBUG."
+    trace = "".join(traceback.format_exception(error))
+    if trace == well_formed(trace):
+        log.warning(message, tool.name, type(error).__name__, exc_info=error)
+    else:  # A UTF-8 log file would refuse the whole record, as for a file name that is not text.
+        log.warning(f"{message}\n%s", tool.name, type(error).__name__, well_formed(trace))
+
+
 def _is_bulky(value: Any, depth: int = 2) -> bool:
     """Whether converting it would hold up the other runs on this event loop."""
     if isinstance(value, str | bytes):
@@ -146,7 +194,9 @@ def _is_bulky(value: Any, depth: int = 2) -> bool:
 
 
 def _for_hook(call: Call, ready: Ready) -> Call:
-    return msgspec.structs.replace(call, input=copy.deepcopy(ready.input), effect=ready.tool.effect)
+    return msgspec.structs.replace(
+        call, input=copied(ready.input), effect=ready.tool.effect, decisions=copy.deepcopy(call.decisions)
+    )
 
 
 async def _within(

@@ -15,7 +15,7 @@ log = logging.getLogger("goppi")
 
 
 class Deny(Exception):
-    """Raise it in a `before_` hook to refuse, with a reason."""
+    """Raise it in a `before_` hook or in `after_model` to refuse, with a reason."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,8 @@ class Hooks:
     """Functions, sync or async. Any object with methods of these names will do as well.
 
     The `before_` hooks are guards: any exception denies, and only the message of a `Deny` reaches
-    the model. An exception in `after_tool` withholds the result. In the other two it is logged.
+    the model. An exception in `after_tool` withholds the result. `Deny` in `after_model` stops the run.
+    Any other exception in `after_model` or `after_run` is logged.
     """
 
     before_run: Callable[[Context, Run[Any]], Any] | None = None  # Also on each resume.
@@ -73,9 +74,14 @@ async def guard(hooks: list[Callable[..., Any]], *args: object) -> str | None:
     return None
 
 
-async def notify(hooks: list[Callable[..., Any]], *args: object) -> None:
+async def notify(hooks: list[Callable[..., Any]], *args: object) -> str | None:
+    """The reason for which one of the hooks denies, if one does. Every hook is called all the same."""
+    reason = None
     for hook in hooks:
         try:
             await call_user(hook, *args)
+        except Deny as denial:
+            reason = reason or str(denial) or "no reason given"
         except Exception:
             log.exception("A hook raised; the run goes on")
+    return reason

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from goppi.core.charges import charges
 from goppi.core.entries import Entry, Status
+from goppi.core.errors import GoppiError
 from goppi.core.state import State
 from goppi.core.values import encode
 from goppi.runtime.threads import in_thread
@@ -21,7 +22,7 @@ class Journal:
         self.writer, self.store, self.run_id = writer, writer.store, run_id
         self.state = State()
         self.held = False
-        self._token = self.store.new_token()
+        self.token = self.store.new_token()
         self._entries: list[bytes] = []
         self._blobs: dict[str, bytes] = {}
         self._taken: list[str] = []
@@ -46,10 +47,30 @@ class Journal:
         self._blobs[digest] = data
 
     def watch(self, on_cancel: Callable[[], object]) -> Callable[[], None]:
-        """Call `on_cancel`, on this event loop, when a cancel arrives; until the returned function is called."""
-        self._on_cancel = notify = partial(asyncio.get_running_loop().call_soon_threadsafe, on_cancel)
+        """Call `on_cancel`, on this event loop, once `state.cancelled` is set. The returned function ends that."""
+        loop = asyncio.get_running_loop()
+        looking: asyncio.Task[None] | None = None
+
+        async def look() -> None:
+            with suppress(GoppiError):  # The run meets a broken store for itself.
+                await self.read_inbox()
+
+        def begin_to_look() -> None:
+            # The news may be of a cancel that an earlier holder has already taken, so only the inbox counts.
+            nonlocal looking
+            if self._on_cancel and (looking is None or looking.done()):
+                looking = loop.create_task(look())
+
+        def unwatch() -> None:
+            self.writer.unwatch(self.run_id, notify)
+            self._on_cancel = None
+            if looking:
+                looking.cancel()
+
+        self._on_cancel = partial(loop.call_soon, on_cancel)
+        notify = partial(loop.call_soon_threadsafe, begin_to_look)
         self.writer.watch(self.run_id, notify)
-        return partial(self.writer.unwatch, self.run_id, notify)
+        return unwatch
 
     async def read_inbox(self) -> None:
         self._take(await in_thread(self.store.inbox, self.run_id))
@@ -64,7 +85,7 @@ class Journal:
         seq = state.length - len(self._entries)
         append = Append(
             self.run_id,
-            self._token,
+            self.token,
             seq,
             self._entries,
             state.last_at,
@@ -89,12 +110,12 @@ class Journal:
 
     async def close(self) -> None:
         self._on_cancel = None  # It refers back to the run, whose memory would wait for the garbage collector.
-        self.store.drop_token(self._token)
+        self.store.drop_token(self.token)
         if self.held:
-            await in_thread(self.store.release, self.run_id, self._token)
+            await in_thread(self.store.release, self.run_id, self.token)
 
     def _claim_and_fold(self, as_left: State | None) -> tuple[State, dict[str, Entry]]:
-        self.store.claim(self.run_id, self._token)
+        self.store.claim(self.run_id, self.token)
         # Its last entry has a time, which tells it from another run that has had the id since a prune.
         if as_left and (entries := self.store.entries(self.run_id, as_left.length - 1))[:1] == [as_left.ended]:
             for entry in entries[1:]:

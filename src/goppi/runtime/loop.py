@@ -4,11 +4,14 @@ import asyncio
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from goppi.core import events, steps
 from goppi.core.compaction import Compact
-from goppi.core.entries import Broke, Ended, Parked
-from goppi.core.errors import StoreError
-from goppi.core.run import Run, resume_command
+from goppi.core.entries import Broke, Ended, Parked, Resumed
+from goppi.core.errors import Conflict, SetupError, StoreError
+from goppi.core.run import Run, advice, isolated, resume_command
+from goppi.core.state import INTERRUPTED
 from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, summaries, turns
 from goppi.runtime.attempts import Attempts
@@ -18,26 +21,39 @@ from goppi.runtime.renewal import Renewal
 from goppi.runtime.scope import Scope, current_scope
 
 
-async def advance(scope: Scope) -> Run[Any]:
-    """Take a held run as far as it can go, and let go of it."""
+async def advance(scope: Scope, denial: Finish | None = None) -> Run[Any]:
+    """Take a held run as far as it can go, and let go of it. With a `denial` from `screen`, it only ends."""
     outer = current_scope.set(scope)
     try:
-        await _to_its_end(scope)
+        await _to_its_end(scope, denial)
         run = scope.snapshot()
-        if scope.hooks.after_run:
-            await hooks.notify(scope.hooks.after_run, scope.context(), run)
+        if scope.hooks.after_run and await hooks.notify(
+            scope.hooks.after_run, scope.context(), isolated(scope.snapshot())
+        ):
+            raise SetupError(f"after_run raised Deny, but run {run.id} had ended already; raise it in after_model.")
     finally:
         current_scope.reset(outer)
-    scope.emit(events.End(run))
+    if scope.on_event:
+        scope.emit(events.End(isolated(scope.snapshot())))
     return run
 
 
-async def _to_its_end(scope: Scope) -> None:
+async def screen(scope: Scope, run: Run[Any]) -> Finish | None:
+    """Ask the `before_run` hooks."""
+    outer = current_scope.set(scope)
+    try:
+        reason = await hooks.guard(scope.hooks.before_run, scope.context(), isolated(run))
+    finally:
+        current_scope.reset(outer)
+    return steps.denied(reason) if reason else None
+
+
+async def _to_its_end(scope: Scope, denial: Finish | None) -> None:
     journal = scope.journal
     try:
         await journal.commit()
         scope.emit(events.Start(journal.run_id))
-        await end(journal, await _until_halted(scope, Calls(scope)))
+        await end(journal, denial or await _until_halted(scope, Calls(scope)))
     except asyncio.CancelledError:
         if not scope.state.ended:
             await end(journal, steps.CUT_OFF)
@@ -49,8 +65,10 @@ async def _to_its_end(scope: Scope) -> None:
 
 
 async def _steps(scope: Scope, calls: Calls) -> Finish:
-    if scope.hooks.before_run and (why := await hooks.guard(scope.hooks.before_run, scope.context(), scope.snapshot())):
-        return steps.denied(why)
+    if scope.hooks.before_run and not scope.is_screened and (denial := await screen(scope, scope.snapshot())):
+        return denial
+    if scope.state.reply_was_denied and (denial := await turns.show_reply(scope)):
+        return denial
     attempts, room = Attempts(scope), scope.template.room(scope.pricer)
     check_output = scope.output.problem if scope.output else None
     finish: Finish | None = None
@@ -106,11 +124,28 @@ def account_for_crash(journal: Journal) -> None:
         journal.record(Broke(asked.at, "the process ended during the request", held=asked.reserved))
 
 
+def reopen(journal: Journal, resumed: Resumed) -> None:
+    """Let a run that has just been claimed go on."""
+    state = journal.state
+    if (state.ended and state.ended.continued) or (state.started.withheld and not resumed.prompt):
+        raise Conflict(f"Run {journal.run_id} cannot be resumed. {advice(state.snapshot())}")
+    account_for_crash(journal)
+    if not state.cancelled:  # Else a cancel arrived just as the last holder let go, and still counts.
+        journal.record(resumed)
+
+
+def stop_clock(journal: Journal) -> None:
+    """For a run that is ended from outside. The time since its process died is not time that it ran."""
+    account_for_crash(journal)
+    if not journal.state.ended:
+        journal.record(replace(INTERRUPTED, at=journal.state.last_at))
+
+
 async def end(journal: Journal, finish: Finish) -> None:
     now = time.time()
     for call in journal.state.open_calls():
         settled = call.decisions and call.decisions[-1].verdict == "settled"
         if call.started_at and call.effect == "irreversible" and not call.needs and not settled:
             journal.record(Parked(now, call.id, "settlement", call.effect, call.input, call.repeat))
-    journal.record(Ended(now, finish.status, finish.reason, finish.detail))
+    journal.record(Ended(now, finish.status, finish.reason, finish.detail, finish.continued))
     await journal.commit(release=True)

@@ -1,23 +1,27 @@
 """How a run comes to be held and ready for the loop: started, continued, forked or resumed."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from goppi.claude.failures import Retries
 from goppi.claude.prices import Pricer, Rates
 from goppi.claude.request import Template
 from goppi.claude.transport import Transport
-from goppi.core import effects, events
+from goppi.core import events
+from goppi.core.effects import decided
 from goppi.core.entries import (
-    Answered,
     Asked,
     Base,
     Cancelled,
     Ended,
     Entry,
+    Rebased,
     Replied,
     Resumed,
     Spawned,
@@ -28,8 +32,9 @@ from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run
 from goppi.core.state import State
-from goppi.core.values import Json, digest, text_block
-from goppi.runtime import loop, renewal, reopening
+from goppi.core.steps import Finish
+from goppi.core.values import Json, describe, digest, text_block
+from goppi.runtime import continuing, loop, renewal, reopening
 from goppi.runtime.definition import Definition
 from goppi.runtime.groups import Group
 from goppi.runtime.hooks import HookChain
@@ -42,6 +47,8 @@ from goppi.runtime.writer import Writer
 from goppi.store import trees
 from goppi.store.base import Stored
 from goppi.tools.tool import Tool
+
+log = logging.getLogger("goppi")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,18 @@ class Occasion:
     only_store: bool = False  # Leave a new run for whoever resumes it.
     unless_ended: bool = False  # Leave a run that has failed or been stopped, other than by an interruption, as it is.
     allowance: Allowance | None = None
+    is_last: bool = False  # No message is expected to continue the run.
+
+
+@dataclass(frozen=True, slots=True)
+class Screening:
+    """What the `before_run` hooks made of a prompt before it was stored."""
+
+    is_done: bool = False
+    denial: Finish | None = None
+
+
+_NOT_SCREENED = Screening()
 
 
 def new_id(prefix: str = "run") -> str:
@@ -89,40 +108,40 @@ class Engine:
     source: str | None
     writer: Writer
     transport: Transport
+    changes_model: bool = False  # Whether a run that began with another model goes on with this one.
 
     async def start(self, task: Task, occasion: Occasion, *, same_context: bool = False) -> Run[Any]:
         """A run with the task's id that exists is resumed or returned."""
-        if task.run_id is not None and (stored := await self._existing(task.run_id)):
-            started, (prompt, context) = stored.started, self.transport.redact([task.prompt, task.context])
-            base = started.base.run_id if started.base else None
-            if digest(started.prompt) != digest(prompt) or base != task.after:
-                raise Conflict(
-                    f"Run {task.run_id} exists with another prompt; use a new run_id, or resume it by its id."
-                )
-            if same_context and started.context != context:
-                raise Conflict(
-                    f"Run {task.run_id} has this prompt but another context=, and its agent has effects that must not "
-                    "repeat. Pass the same context (take the time from a workflow's step), or use a new id."
-                )
-            return await self.take_up(stored, occasion)
-        return await self.start_new(task, occasion)
+        if task.run_id is None or not (stored := await self._existing(task.run_id)):
+            return await self.start_new(task, occasion)
+        started, task = stored.started, self._redacted(task)
+        _check_owner(started, task)
+        given = _prompted(stored)
+        base = started.base.run_id if started.base else None
+        if base != task.after or (given and digest(given.prompt) != digest(task.prompt)):
+            raise Conflict(f"Run {task.run_id} exists with another prompt; use a new run_id, or resume it by its id.")
+        if same_context and given and given.context != task.context:
+            raise Conflict(
+                f"Run {task.run_id} has this prompt but another context=, and its agent has effects that must not "
+                "repeat. Pass the same context (take the time from a workflow's step), or use a new id."
+            )
+        return await self.take_up(stored, occasion, task)
 
     async def start_new(self, task: Task, occasion: Occasion) -> Run[Any]:
         """Raises `Conflict` if the task's id is taken."""
-        prompt, context = self.transport.redact([task.prompt, task.context])
-        task = replace(task, prompt=prompt, context=context)
+        task = self._redacted(task)
         if task.after is None:
             return await self._begin(State(), None, task, occasion)
         stored = await in_thread(self._load_conversation, task.after)
+        _check_owner(stored.started, task)
+        task = replace(task, owner=task.owner or stored.started.owner)
+        stored = await continuing.closed(self.writer, stored)
         state = await in_thread(stored.fold, stored.entries)
-        if stored.held or state.status == "waiting":
-            remedy = "wait for it" if stored.held else "decide its calls and resume it"
-            raise Conflict(f"Run {task.after} has not ended; {remedy}, or cancel it, before you continue from it.")
-        for message in stored.inbox.values():  # So that a denial or a settlement reaches the model.
-            state.apply(message)
-        await in_thread(trees.catch_up, self.writer.store, state)
-        task = replace(task, owner=task.owner or state.started.owner)
         return await self._begin(state, Base(stored.started.run_id, len(stored.entries)), task, occasion)
+
+    def _redacted(self, task: Task) -> Task:
+        prompt, context = self.transport.redact([task.prompt, task.context])
+        return replace(task, prompt=prompt, context=context)
 
     async def start_in(self, group: Group, task: Task, occasion: Occasion) -> Run[Any]:
         """An agent that only reads runs again if anything about it has changed. One with effects never does."""
@@ -148,32 +167,40 @@ class Engine:
             tree_effects=() if self.definition.only_reads else sorted(state.repeats.effects),
         )
         deps = None if self.make_deps else parent.deps
-        return await self.start(task, Occasion(deps, parent=parent.node, spawned=spawned))
+        return await self.start(task, Occasion(deps, parent=parent.node, spawned=spawned, is_last=True))
 
     async def fork(
-        self, run_id: str, turn: int, prompt: list[Json], occasion: Occasion, group: Group | None = None
+        self,
+        run_id: str,
+        turn: int,
+        prompt: list[Json],
+        occasion: Occasion,
+        group: Group | None = None,
+        owner: str | None = None,
     ) -> Run[Any]:
         stored = await in_thread(self._load_conversation, run_id)
+        _check_owner(stored.started, Task(prompt, owner=owner))
         length, fork_id = _length_through(stored, turn, run_id), None
         if group:
             changeable = self.definition.template.digest if self.definition.only_reads else None
             fork_id = group.keys.next_id("fork", self.name, run_id, turn, prompt, changeable)
             occasion = self._within(group, occasion)
             if earlier := await self._existing(fork_id):
-                return await self.take_up(earlier, occasion)
+                return await self.take_up(earlier, occasion, self._redacted(Task(prompt)))
         source = await in_thread(stored.state)
         await in_thread(trees.catch_up, self.writer.store, source)
         if source.started.needs_deps and occasion.deps is None and not self.make_deps:
             raise SetupError(f"Run {run_id} was begun with deps; pass deps= to fork it.")
         state = await in_thread(stored.fold, stored.entries[:length])
         past = sorted(source.repeats.effects)
-        task = Task(self.transport.redact(prompt), fork_id, owner=source.started.owner, past_effects=past)
+        task = self._redacted(Task(prompt, fork_id, owner=source.started.owner or owner, past_effects=past))
         return await self._begin(state, Base(run_id, length, fork=True), task, occasion)
 
     async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:
         return await self.take_up(await in_thread(self.writer.store.load, run_id), occasion)
 
-    async def take_up(self, stored: Stored, occasion: Occasion) -> Run[Any]:
+    async def take_up(self, stored: Stored, occasion: Occasion, task: Task | None = None) -> Run[Any]:
+        """`task` is given when the run is asked for again, and not resumed by its id."""
         started, last = stored.started, stored.entries[-1]
         if started.kind != "agent":
             raise Conflict(f"{started.run_id} is a {started.kind}; continue it by running it again with that id.")
@@ -181,15 +208,17 @@ class Engine:
             raise Conflict(f"Run {started.run_id} belongs to the agent {started.agent!r}, not to {self.name!r}.")
         # A subagent that was itself cancelled stays so: its parent is told.
         called_off = occasion.spawned and any(isinstance(e, Cancelled) and not e.child for e in stored.entries)
-        is_final = isinstance(last, Ended) and (last.status == "done" or (called_off and last.reason == "cancelled"))
+        is_final = isinstance(last, Ended) and (
+            last.status == "done" or (task and last.continued) or (called_off and last.reason == "cancelled")
+        )
         if is_final or occasion.only_store:  # Any number may read it at once.
             return await self._as_it_is(started.run_id, occasion)
         if occasion.spawned and isinstance(last, Ended) and last.status == "waiting":
             occasion = replace(occasion, unless_ended=True)  # It may be cancelled before we hold it.
         if occasion.spawned or not started.parent:
-            return await self._continue(started.run_id, occasion)
+            return await self._continue(started.run_id, occasion, task)
         async with reopening.above(self.writer, started, occasion.parent) as parent:
-            return await self._continue(started.run_id, replace(occasion, parent=parent))
+            return await self._continue(started.run_id, replace(occasion, parent=parent), task)
 
     async def _as_it_is(self, run_id: str, occasion: Occasion) -> Run[Any]:
         output = self.definition.output
@@ -197,7 +226,7 @@ class Engine:
         tell(occasion.on_event, events.End(run))
         return run
 
-    async def _continue(self, run_id: str, occasion: Occasion) -> Run[Any]:
+    async def _continue(self, run_id: str, occasion: Occasion, task: Task | None) -> Run[Any]:
         async with open_journal(self.writer, run_id) as journal:
             await journal.claim()
             state, template = journal.state, self.definition.template
@@ -209,10 +238,28 @@ class Engine:
             deps = await self._deps(occasion.deps, state.started.owner)
             if state.started.needs_deps and deps is None:
                 raise SetupError(f"Run {run_id} was begun with deps, which are never stored; pass deps= again.")
-            loop.account_for_crash(journal)
-            if not state.cancelled:  # Else a cancel arrived just as the last holder let go, and still counts.
-                journal.record(Resumed(time.time(), occasion.limits))
-            return await self._advance(journal, template, tools, deps, occasion)
+            resumed, screening = Resumed(time.time(), occasion.limits), _NOT_SCREENED
+            if state.started.withheld and task and not (state.ended and state.ended.continued):
+                screening = await self._screen(state.started, task.prompt, deps, occasion)
+                if not screening.denial:
+                    resumed = msgspec.structs.replace(resumed, prompt=task.prompt, context=task.context)
+            if not screening.denial:
+                loop.reopen(journal, resumed)
+            if self._moves_to_its_model(state):
+                template, tools = self.definition.template, self.definition.tools
+                model = template.setup.model
+                journal.attach(template.digest, template.encoded)
+                journal.record(Rebased(time.time(), template.digest, f"it goes on with {model}", model))
+            return await self._advance(journal, template, tools, deps, occasion, screening)
+
+    def _moves_to_its_model(self, state: State) -> bool:
+        model = self.definition.template.setup.model
+        if model == state.model:
+            return False
+        if not self.changes_model:
+            message = "Run %s keeps its model, %s. To go on with %s, give that to resume() as model=."
+            log.warning(message, state.started.run_id, state.model, model)
+        return self.changes_model
 
     async def _existing(self, run_id: str) -> Stored | None:
         try:
@@ -228,37 +275,50 @@ class Engine:
 
     async def _begin(self, state: State, base: Base | None, task: Task, occasion: Occasion) -> Run[Any]:
         template = self.definition.template
-        deps, now = await self._deps(occasion.deps, task.owner), time.time()
-        async with open_journal(self.writer, task.run_id or new_id()) as journal:
+        deps = await self._deps(occasion.deps, task.owner)
+        started = Started(
+            at=time.time(),
+            run_id=task.run_id or new_id(),
+            agent=self.name,
+            model=template.setup.model,
+            setup=template.digest,
+            limits=self.limits.to_dict() | occasion.limits,
+            prompt=task.prompt,
+            context=task.context,
+            base=base,
+            drops_thinking=base is not None and state.setup != template.digest,
+            past_effects=list(task.past_effects),
+            needs_deps=deps is not None,
+            owner=task.owner,
+            source=self.source,
+            parent=occasion.parent.journal.run_id if occasion.parent else None,
+            tree_effects=list(task.tree_effects),
+        )
+        screening = await self._screen(started, task.prompt or state.prompt, deps, occasion)
+        if screening.denial and task.prompt:
+            started = msgspec.structs.replace(started, prompt=[], context=None, withheld=True)
+        async with open_journal(self.writer, started.run_id) as journal:
             journal.state = state
             journal.attach(template.digest, template.encoded)
-            journal.record(
-                Started(
-                    now,
-                    journal.run_id,
-                    self.name,
-                    template.setup.model,
-                    template.digest,
-                    self.limits.to_dict() | occasion.limits,
-                    task.prompt,
-                    task.context,
-                    base,
-                    drops_thinking=base is not None and state.setup != template.digest,
-                    past_effects=list(task.past_effects),
-                    needs_deps=deps is not None,
-                    owner=task.owner,
-                    source=self.source,
-                    parent=occasion.parent.journal.run_id if occasion.parent else None,
-                    tree_effects=list(task.tree_effects),
-                )
-            )
-            for call in state.open_calls():  # Every call needs a result, or no request is valid again.
-                answer = effects.abandoned(call)
-                journal.record(Answered(now, call.id, answer.outcome, answer.content, call.effect))
-            if occasion.only_store:
+            journal.record(started)
+            continuing.answer_open_calls(journal)  # A fork may begin in the middle of a turn.
+            if not occasion.only_store:
+                return await self._advance(journal, template, self.definition.tools, deps, occasion, screening)
+            if screening.denial:
+                await loop.end(journal, screening.denial)
+            else:
                 await journal.commit(durable=True, release=True)
-                return state.snapshot()
-            return await self._advance(journal, template, self.definition.tools, deps, occasion)
+            return state.snapshot()
+
+    async def _screen(self, started: Started, prompt: list[Json], deps: Any, occasion: Occasion) -> Screening:
+        """Show a prompt to the `before_run` hooks while it is in no journal yet."""
+        if not self.hooks.before_run:
+            return _NOT_SCREENED
+        async with open_journal(self.writer, started.run_id) as draft:  # It is never committed.
+            draft.state = State([started])
+            scope = self._scope(draft, self.definition.template, self.definition.tools, deps, occasion)
+            run = replace(draft.state.snapshot(), prompt=describe(prompt))
+            return Screening(is_done=True, denial=await loop.screen(scope, run))
 
     async def _deps(self, given: Any, owner: str | None) -> Any:
         return await call_user(self.make_deps, owner) if given is None and self.make_deps else given
@@ -270,7 +330,7 @@ class Engine:
         schemas, today = template.setup.schemas, self.definition.tools
         tools = {name: tool for name, tool in today.items() if schemas.get(name) == tool.schema_digest}
         for call in state.open_calls():
-            if call.name in schemas and call.name not in tools and not effects.decided(call):
+            if call.name in schemas and call.name not in tools and not decided(call):
                 change = "has another schema now" if call.name in today else "is gone"
                 raise SetupError(
                     f"Run {state.started.run_id} has a pending call of {call.name}, which {change}, so nothing was "
@@ -278,26 +338,60 @@ class Engine:
                 )
         return tools
 
-    async def _advance(
+    def _scope(
         self, journal: Journal, template: Template, tools: dict[str, Tool[..., Any]], deps: Any, occasion: Occasion
-    ) -> Run[Any]:
+    ) -> Scope:
         setup, definition = template.setup, self.definition
-        pricer = Pricer(setup.model, self.rates if setup.model == definition.template.setup.model else None)
-        long_waits = False
-        if setup.markers and (definition.may_wait or (tools and not template.can_renew)):
-            long_waits = await renewal.expects_long_waits(
-                journal.store, self.name, pricer, can_renew=template.can_renew
+        rates = self.rates if setup.model == definition.template.setup.model else None
+        return Scope(
+            journal=journal,
+            state=journal.state,
+            template=template,
+            transport=self.transport,
+            pricer=Pricer(setup.model, rates, regional=self.transport.regional),
+            node=Node(journal, occasion.parent, occasion.allowance),
+            retries=self.retries,
+            tools=tools,
+            output=definition.output if setup.typed else None,
+            hooks=self.hooks,
+            deps=deps,
+            on_event=occasion.on_event,
+            is_last=occasion.is_last,
+        )
+
+    async def _advance(
+        self,
+        journal: Journal,
+        template: Template,
+        tools: dict[str, Tool[..., Any]],
+        deps: Any,
+        occasion: Occasion,
+        screening: Screening,
+    ) -> Run[Any]:
+        scope = self._scope(journal, template, tools, deps, occasion)
+        scope.is_screened = screening.is_done
+        if template.setup.markers and (self.definition.may_wait or (tools and not template.can_renew)):
+            scope.expects_long_waits = await renewal.expects_long_waits(
+                journal.store, self.name, scope.pricer, can_renew=template.can_renew
             )
-        node = Node(journal, occasion.parent, occasion.allowance)
-        await node.open(occasion.spawned)
-        scope = Scope(
-            journal, journal.state, template, self.transport, pricer, node, self.retries,
-            tools, definition.output if setup.typed else None, self.hooks, deps, occasion.on_event, long_waits,
-        )  # fmt: skip
+        await scope.node.open(occasion.spawned)
         try:
-            return await loop.advance(scope)
+            return await loop.advance(scope, screening.denial)
         finally:
-            await node.close()
+            await scope.node.close()
+
+
+def _check_owner(started: Started, task: Task) -> None:
+    """A run that has no owner is anyone's, and a caller that names no owner is the application itself."""
+    if task.owner is not None and started.owner not in (None, task.owner):
+        raise Conflict(f"Run {started.run_id} belongs to another owner; give each owner's runs ids of their own.")
+
+
+def _prompted(stored: Stored) -> Started | Resumed | None:
+    """The entry that has the run's prompt. There is none while a hook keeps denying it."""
+    if not stored.started.withheld:
+        return stored.started
+    return next((entry for entry in stored.entries if isinstance(entry, Resumed) and entry.prompt), None)
 
 
 def _length_through(stored: Stored, turn: int, run_id: str) -> int:

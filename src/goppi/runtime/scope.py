@@ -55,12 +55,16 @@ class Scope:
     hooks: HookChain
     deps: Any
     on_event: OnEvent | None
-    expects_long_waits: bool  # Going by the agent's recent runs.
+    is_last: bool  # No message is expected to continue the run.
+    expects_long_waits: bool = False  # Going by the agent's recent runs.
+    is_screened: bool = False  # The `before_run` hooks have just seen its prompt.
     last_stored_result: tuple[str, str] = ("", "")  # Its digest and text, since a model reads one several times.
 
     def wants_one_hour(self) -> bool:
         setup = self.template.setup
         chosen = setup.marker == ONE_HOUR
+        if not self.state.next_without().isdisjoint(("one_hour", "cache")):
+            return False
         return setup.markers > 0 and (chosen or self.expects_long_waits or self.state.cache.wants_one_hour(time.time()))
 
     def emit(self, event: Event) -> None:

@@ -20,6 +20,8 @@ _LEAST_ROOM = 2_000  # A summary that is cut off is paid for and useless.
 
 async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | None:
     state, template = scope.state, scope.template
+    if unsendable := await attempts.repairing.prepare(None, step.messages):
+        return unsendable
     server_can = template.server_can_compact and scope.transport.first_party
     # Forbidding tools costs the cached history, so that is kept for a model that has called one regardless.
     by_server, no_tools = server_can and not step.failures, step.failures > server_can
@@ -43,7 +45,7 @@ async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | N
 
 def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Compacted | Broke:
     message, request_id = reader.message, reader.headers.get("request-id")
-    bill = scope.pricer.bill(message.get("usage") or {})
+    bill = scope.pricer.bill_reply(message)
     if (summary := _summary(message, by_server=asked.by_server)) is None:
         error = f"the request for a summary gave none ({message['stop_reason']})"
         cause = "too_long" if message["stop_reason"] == "model_context_window_exceeded" else "no_summary"
@@ -52,7 +54,18 @@ def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Co
     # Newer models bind thinking to the part that is gone. Those with a thinking budget do not, and need it.
     thinking = scope.template.setup.fields.get("thinking") or {}
     keeps_thinking = scope.template.model.known and thinking.get("type") == "enabled"
-    return Compacted(time.time(), summary, note, keeps_thinking, bill.usage, bill.cost, seconds, request_id, bill.split)
+    return Compacted(
+        at=time.time(),
+        summary=summary,
+        note=note,
+        keeps_thinking=keeps_thinking,
+        keeps_citations=False,
+        usage=bill.usage,
+        cost=bill.cost,
+        seconds=seconds,
+        request_id=request_id,
+        split=bill.split,
+    )
 
 
 def _summary(message: Json, *, by_server: bool) -> Json | None:

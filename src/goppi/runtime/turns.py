@@ -2,6 +2,7 @@
 
 import logging
 import time
+from copy import deepcopy
 from functools import partial
 
 import msgspec
@@ -11,8 +12,8 @@ from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, steps
 from goppi.core.entries import Asked, Replied, Started, Usage
-from goppi.core.replies import is_from_code, judge
-from goppi.core.run import Turn
+from goppi.core.replies import is_from_code, judge, usable
+from goppi.core.run import Turn, isolated
 from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, misses, warming
 from goppi.runtime.attempts import BYTES_A_TOKEN, Attempts
@@ -27,15 +28,27 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
         scope.emit(events.Retry(len(state.turns), step.redo))
     if scope.hooks.before_model:
         await scope.journal.commit()
-        if reason := await hooks.guard(scope.hooks.before_model, scope.context(), scope.snapshot()):
+        if reason := await hooks.guard(scope.hooks.before_model, scope.context(), isolated(scope.snapshot())):
             return steps.denied(reason)
-    reader, cached = _reader(scope, calls, step), misses.expectation(state)
+    if unsendable := await attempts.repairing.prepare(step.note):
+        return unsendable
+    if step.must_shrink and state.broken[-1].cause and not await attempts.repairing.shrink(step.note):
+        return steps.OUT_OF_ROOM
+    reader, cached, is_repaired = _reader(scope, calls, step), misses.expectation(state), bool(state.on_trial)
     with await warming.take_turn(scope, reader):
         one_hour = scope.wants_one_hour()
         quote = scope.template.quote(state, step.note, scope.pricer, summary=step.summary, one_hour=one_hour)
         if not (max_tokens := await scope.node.purse.reserve(quote, step.max_tokens)):
             return steps.out_of_turns(state) if step.summary else scope.node.out_of_money()
-        asked = Asked(time.time(), max_tokens, quote.total(max_tokens), step.note, step.summary, one_hour)
+        asked = Asked(
+            at=time.time(),
+            max_tokens=max_tokens,
+            reserved=quote.total(max_tokens),
+            note=step.note,
+            summary=step.summary,
+            one_hour=one_hour,
+            is_last=scope.is_last and not scope.template.setup.tools,
+        )
         failure = await attempts.make(asked, quote, reader, partial(_replied, scope, reader, asked, quote))
     if not (state.reply and state.reply.verdict == "calls"):
         calls.drop_reads()
@@ -47,17 +60,23 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
         return None  # Cancelled before it was sent.
 
     turn = state.turns[-1]
-    if misses.is_suspect(scope, cached, asked):
+    if not is_repaired and misses.is_suspect(scope, cached, asked):
         as_sent = msgspec.structs.replace(asked, at=time.time() - turn.latency)  # The pacer may have held it.
         await misses.explain(scope, cached, as_sent, reader.message)
     scope.emit(events.TurnEnd(turn.number, turn.stop_reason, turn.usage, turn.cost, turn.latency))
     if log.isEnabledFor(logging.INFO):
         _log_turn(state.started, turn)
-    if scope.hooks.after_model:
-        await hooks.notify(scope.hooks.after_model, scope.context(), turn)
+    if scope.hooks.after_model and (denial := await show_reply(scope)):
+        return denial
     if max_tokens < step.max_tokens and turn.stop_reason == "max_tokens" and not step.summary:
         return scope.node.out_of_money()  # Asking again could only have less room.
     return None
+
+
+async def show_reply(scope: Scope) -> Finish | None:
+    """Give the last turn to the `after_model` hooks."""
+    reason = await hooks.notify(scope.hooks.after_model, scope.context(), deepcopy(scope.state.turns[-1]))
+    return steps.denied(reason) if reason else None
 
 
 def _reader(scope: Scope, calls: Calls, step: Ask) -> Reader:
@@ -74,12 +93,13 @@ def _reader(scope: Scope, calls: Calls, step: Ask) -> Reader:
 
 def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: float) -> Replied:
     message, setup = reader.message, scope.template.setup
-    bill = scope.pricer.bill(message.get("usage") or {}, message.get("model"))
+    bill = scope.pricer.bill_reply(message)
+    is_free = bill.unbilled or any(map(is_from_code, message["content"]))
     # A server that reports nothing is not free.
-    if guessed := not (bill.usage.prompt or bill.usage.output or any(map(is_from_code, message["content"]))):
+    if guessed := not (bill.usage.prompt or bill.usage.output or is_free):
         output = min(asked.max_tokens, reader.generated // BYTES_A_TOKEN)
         bill = scope.pricer.bill({"input_tokens": quote.tokens, "output_tokens": output})
-    stop_reason, content, details = message["stop_reason"], message["content"], message.get("stop_details")
+    stop_reason, content, details = message["stop_reason"], usable(message["content"]), message.get("stop_details")
     return Replied(
         time.time(),
         judge(stop_reason, content, details, typed=setup.typed, summary=asked.summary),

@@ -13,7 +13,7 @@ from fastapi import HTTPException
 from goppi.core.entries import Cancelled, Resumed, Started
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
-from goppi.core.run import Run
+from goppi.core.run import Run, advice, can_be_resumed
 from goppi.core.values import Json
 from goppi.runtime import control, loop
 from goppi.runtime.journal import open_journal
@@ -35,7 +35,8 @@ _HELD_SECONDS = 5
 async def start(service: Service, caller: Caller, agent: str, body: NewRun, key: str | None) -> Accepted:
     if not (engine := service.runner.engines.get(agent)):
         raise HTTPException(404, f"There is no agent {agent!r:.200}. There are: {', '.join(service.runner.engines)}.")
-    engine = replace(engine, make_deps=None)  # Whoever advances the run makes them, and fails it if that raises.
+    if not engine.hooks.before_run:  # Those hooks see the prompt now, before it is stored, and may need the deps.
+        engine = replace(engine, make_deps=None)  # Whoever advances the run makes them, and fails it if that raises.
     run_id, context = served.new_id(caller.name, key), body.context if body.context and body.context.strip() else None
     task = Task(prompt_blocks(msgspec.to_builtins(body.prompt)), run_id, body.after, context, caller.name)
     occasion = Occasion(limits=_no_higher(body.limits, engine.limits), only_store=True)
@@ -51,7 +52,10 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
             if not await _exists(service, run_id):
                 raise
             return await _repeat(service, engine, task, occasion)  # Its twin was a moment quicker.
-        await service.scheduler.schedule(run_id, agent)
+        if run.status == "running":
+            await service.scheduler.schedule(run_id, agent)
+        else:
+            service.runner.report(run)
     return _accepted(run)
 
 
@@ -88,7 +92,9 @@ async def resume(service: Service, caller: Caller, run_id: str, limits: RunLimit
         raise Conflict(f"This service cannot advance run {run_id}; {remedy}.")
     changes = _no_higher(limits, service.runner.engines[started.agent].limits)
     deadline = time.monotonic() + _HELD_SECONDS
-    while (status := (await shown(service, started)).status) in ("stopped", "failed"):
+    while (status := (run := await shown(service, started)).status) in ("stopped", "failed"):
+        if not can_be_resumed(run):
+            raise Conflict(f"Run {run_id} cannot be resumed. {advice(run)}")
         try:
             with service.admitting():
                 await _reopen(service, caller, run_id, changes)
@@ -114,8 +120,7 @@ async def _reopen(service: Service, caller: Caller, run_id: str, limits: Json) -
         # Looked at while we hold the run, so that no cancel can slip in before the entry that would undo it.
         if not caller.may("admin") and await service.read(_cancellers, service.store, run_id) - {caller.name}:
             raise HTTPException(403, f"Run {run_id} was cancelled by someone else; only an admin can resume it.")
-        loop.account_for_crash(journal)
-        journal.record(Resumed(time.time(), limits))
+        loop.reopen(journal, Resumed(time.time(), limits))
         await journal.commit(durable=True, release=True)
 
 

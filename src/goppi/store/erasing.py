@@ -23,9 +23,11 @@ _SMALL_FILE_BYTES = 8 * 2**20
 def erase_deleted(database: Database, *, is_from_format_1: bool) -> None:
     """Afterwards the files hold no byte of the rows that were deleted before the call."""
     database.with_empty_wal()
-    ((page_size, page_count),) = database.query("SELECT * FROM pragma_page_size, pragma_page_count")
+    query = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_auto_vacuum"
+    ((page_size, page_count, auto_vacuum),) = database.query(query)
     offsets = None
-    if database.keeps_its_locks and page_count < _MOST_PAGES:
+    # With auto_vacuum, which a user may have turned on, other pages can begin like one that holds rows.
+    if database.keeps_its_locks and page_count < _MOST_PAGES and not auto_vacuum:
         offsets = _pages_to_clear(database.location, page_size, is_from_format_1)
     if offsets is None:
         database.rewrite()

@@ -3,7 +3,9 @@
 import itertools
 import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 
+from goppi.core.values import digest
 from goppi.store.base import ProcessState, fence
 
 _own_names: set[str] = set()  # A process takes a new name each time that it opens a store afresh.
@@ -50,7 +52,9 @@ class Holders(ABC):
         name = token.partition("/")[0]
         # A forked child inherits the set, so the process id is compared too.
         is_own = name in _own_names and process_of(token) == str(os.getpid())
-        return "alive" if is_own or self._is_present(name) else self._when_absent
+        if is_own or self._is_present(name):
+            return "alive"
+        return "ended" if _has_left_this_machine(name) else self._when_absent
 
     def disown(self) -> None:
         """In a forked child, which would otherwise pass for its parent."""
@@ -59,9 +63,29 @@ class Holders(ABC):
 
 
 def new_name() -> str:
-    name = f"{os.getpid()}-{os.urandom(6).hex()}"
+    name = f"{os.getpid()}-{os.urandom(6).hex()}-{_machine()}"
     _own_names.add(name)
     return name
+
+
+def _machine() -> str:
+    """Equal for processes that see the same process ids. Empty where the system does not tell."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return digest([boot, os.readlink("/proc/self/ns/pid")])[:12]
+    except OSError:
+        return ""
+
+
+def _has_left_this_machine(name: str) -> bool:
+    machine = _machine()
+    if not (machine and name.endswith(f"-{machine}")):
+        return False
+    try:
+        os.kill(int(process_of(name)), 0)  # Signal 0 only asks whether the process exists.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def process_of(token: str) -> str:

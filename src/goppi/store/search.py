@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from goppi.core.entries import Answered, Entry, Replied, Started
+from goppi.core.entries import Answered, Entry, Replied, Resumed, Started
 from goppi.core.errors import StoreError
 from goppi.core.terms import indexed_terms
 from goppi.store.tables import LENGTH, Connection, Database, Journals, pages
@@ -69,6 +69,8 @@ class Indexer:
 def _texts(db: Connection, entry: Entry) -> Iterator[str]:
     if isinstance(entry, Started):
         yield from _strings([entry.run_id, entry.context, entry.prompt], _OPAQUE)
+    elif isinstance(entry, Resumed):
+        yield from _strings([entry.context, entry.prompt], _OPAQUE)
     elif isinstance(entry, Replied):
         yield from _strings(entry.content, _OPAQUE)
     elif isinstance(entry, Answered):

@@ -279,7 +279,7 @@ class ScriptedModel(Transport):
             return step(request) if callable(step) else step
         except Exception as error:  # Such as a failed assertion in a step, which must reach the test.
             self.refusals.append(message := f"The script failed: {type(error).__name__}: {error}")
-            return Fault.status(400, message)
+            return Fault.status(400, f"model: {message}")  # It names a setting, so that no repair is tried.
 
     def _charge(self, message: Json, share_sent: float) -> None:
         usage = dict(message["usage"])
@@ -296,4 +296,6 @@ class ScriptedModel(Transport):
 def _is_free(message: Json) -> bool:
     """The stand-in decides this for itself, so that its bill is a check on goppi's."""
     category = (message["stop_details"] or {}).get("category")
+    if any(part.get("type") == "compaction" for part in message["usage"].get("iterations", ())):
+        return False
     return message["stop_reason"] == "refusal" and not message["content"] and category not in _BILLED_REFUSALS

@@ -77,8 +77,11 @@ class Fault:
 
     @staticmethod
     def status(
-        code: int, message: str = "Scripted error", *, retry_after: float | None = None, error_code: str | None = None
+        code: int, message: str | None = None, *, retry_after: float | None = None, error_code: str | None = None
     ) -> "Fault":
+        """With no message, a 400 names one of the user's settings. So it ends the run, and no repair is tried."""
+        if message is None:
+            message = "model: Scripted error" if code == 400 else "Scripted error"
         details = {"details": {"error_code": error_code}} if error_code else {}
         error = {"type": ERROR_TYPES.get(code, "api_error"), "message": message, **details}
         return Fault("status", code, error, {} if retry_after is None else {"retry-after": f"{retry_after:g}"})

@@ -213,7 +213,7 @@ def in_transaction(db: Session, work: Callable[[Session], T], begin: str = "BEGI
 
 
 def _lock_of(name: str) -> int:
-    return int(name.partition("-")[2], 16)
+    return int(name.split("-")[1], 16)
 
 
 def _close(idle: list[Session]) -> None:

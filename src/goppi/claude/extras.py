@@ -1,0 +1,95 @@
+"""What goppi adds to a request unasked. A platform or an organization may refuse any of it, and then it is left out."""
+
+import re
+import time
+from collections.abc import Hashable, Iterable
+
+from msgspec.structs import replace
+
+from goppi.core import notes
+from goppi.core.entries import Asked, Extra, Setup
+from goppi.core.state import State
+from goppi.core.values import Json, encode, text_block, unmarked
+
+SEARCHER = "search_tools"
+_OUR_MARKERS = ({"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"})
+_ABOUT_SCHEMAS = r"structured.?outputs?|grammar|too complex|compil"
+# The words by which a refusal points at each. The order is that of what is lost without it, least first.
+_WORDS: dict[Extra, str] = {
+    "diagnostics": r"diagnostics",
+    "strict": rf"\bstrict\b|^tools\.\d+.*schema|{_ABOUT_SCHEMAS}",
+    "format": rf"output.config(?!\.(effort|task_budget))|output.format|json.schema|{_ABOUT_SCHEMAS}",
+    "one_hour": r"\bttl\b",
+    "deferred_tools": r"defer_loading|tool.reference|tool.search",
+    "cache": r"cache.control|caching|cache.?point",
+    "container": r"container",
+}
+_REMEMBERED_SECONDS = 3600  # A policy may change, and a refusal may have been a passing fault.
+_MOST_REMEMBERED = 1_000
+_refused_until: dict[tuple[Hashable, str], dict[Extra, float]] = {}
+
+
+def present(setup: Setup, state: State, asked: Asked) -> list[Extra]:
+    """Those in the request that `asked` stands for. What the user put into `request=` is never one of them."""
+    tools, fields = setup.tools, setup.fields
+    markers = [block["cache_control"] for block in tools + setup.system if "cache_control" in block]
+    given_container = fields.get("container") or {}
+    has: dict[Extra, object] = {
+        "diagnostics": asked.first_party and setup.markers and not asked.compacts and "diagnostics" not in fields,
+        "strict": any(tool.get("strict") for tool in tools),
+        "format": has_format(setup) and not asked.compacts,
+        "one_hour": asked.one_hour and setup.marker != _OUR_MARKERS[1],
+        "deferred_tools": any(tool.get("defer_loading") for tool in tools) and SEARCHER in setup.schemas,
+        "cache": setup.markers and all(marker in _OUR_MARKERS for marker in markers),
+        "container": state.container and isinstance(given_container, dict) and "id" not in given_container,
+    }
+    without = state.next_without()
+    return [extra for extra in _WORDS if has[extra] and extra not in without]
+
+
+def has_format(setup: Setup) -> bool:
+    return setup.typed and "format" in setup.fields.get("output_config", {})
+
+
+def named_in(message: str, among: list[Extra]) -> list[Extra]:
+    return [extra for extra in among if re.search(_WORDS[extra], message, re.IGNORECASE)]
+
+
+def subject_of(message: str, model: str, setup_digest: str) -> str | None:
+    """What else this refusal of an extra holds for: every request to the model, those with this setup, or none."""
+    if re.search(r"citation|^messages\b", message, re.IGNORECASE):
+        return None
+    return setup_digest if re.search(r"schema|grammar|complex|compil", message, re.IGNORECASE) else model
+
+
+def remember(account: Hashable, subject: str, refused: Iterable[Extra]) -> None:
+    if len(_refused_until) > _MOST_REMEMBERED:
+        _refused_until.clear()
+    until = dict.fromkeys(refused, time.time() + _REMEMBERED_SECONDS)
+    _refused_until[account, subject] = _refused_until.get((account, subject), {}) | until
+
+
+def remembered(account: Hashable, subjects: Iterable[str]) -> set[Extra]:
+    known = (_refused_until.get((account, subject), {}) for subject in subjects)
+    return {extra for untils in known for extra, until in untils.items() if until > time.time()}
+
+
+def removed(setup: Setup, unwanted: frozenset[Extra]) -> Setup:
+    """Arguments and typed answers are validated locally in any case, so nothing that is wrong gets through."""
+    tools, system, fields, markers = setup.tools, setup.system, setup.fields, setup.markers
+    if "strict" in unwanted:
+        tools = [_without_key(tool, "strict") for tool in tools]
+    if "deferred_tools" in unwanted:
+        tools = [_without_key(tool, "defer_loading") for tool in tools if tool.get("name") != SEARCHER]
+    if "format" in unwanted and has_format(setup):
+        schema = encode(fields["output_config"]["format"]["schema"]).decode()
+        system = [*system, text_block(notes.OUTPUT_SCHEMA.format(schema=schema))]
+        config = _without_key(fields["output_config"], "format")
+        fields = _without_key(fields, "output_config") | ({"output_config": config} if config else {})
+    if "cache" in unwanted:
+        tools, system, markers = list(map(unmarked, tools)), list(map(unmarked, system)), 0
+    return replace(setup, tools=tools, system=system, fields=fields, markers=markers)
+
+
+def _without_key(holder: Json, unwanted: str) -> Json:
+    return {key: value for key, value in holder.items() if key != unwanted}

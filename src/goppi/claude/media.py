@@ -1,0 +1,162 @@
+"""The API's limits for images and documents, which goppi keeps to before it sends a request."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from goppi.claude.editing import MEDIA, Draft, Editor, Part
+from goppi.claude.models import Model
+from goppi.claude.platforms import Platform
+from goppi.core.entries import Repaired
+from goppi.core.values import Json, encode
+
+if TYPE_CHECKING:
+    from goppi.claude.images import Header
+
+LONGEST_SIDE = 8_000  # Pixels.
+MANY_IMAGES, LONGEST_SIDE_OF_MANY = 20, 2_000
+_LEAST_IMAGE_BYTES = 200_000  # A smaller image is hard to read, so older ones are removed instead.
+# Each repair loses the cache from its first edit on, so it makes room for more than the next turn.
+_FILLED_AFTER_REPAIR = 0.75
+
+
+class UnsendablePrompt(Exception):
+    """The run's own prompt is what the API refuses. Leaving that part out would answer another question."""
+
+
+def most_images(model: Model) -> int:
+    return 100 if model.window <= 200_000 else 600
+
+
+def data_of(part: Part) -> str:
+    source = part.block.get("source")
+    return str(source["data"]) if isinstance(source, dict) and source.get("type") == "base64" else ""
+
+
+def bytes_of_media(draft: Draft) -> int:
+    return sum(len(data_of(part)) for part in draft.parts)
+
+
+def wants_citations(draft: Draft) -> bool:
+    settings = (part.block.get("citations") for part in draft.parts if part.kind in ("document", "search_result"))
+    return any(isinstance(setting, dict) and setting.get("enabled") for setting in settings)
+
+
+def undecodable(draft: Draft) -> Iterator[Part]:
+    from goppi.claude import images
+
+    for part in draft.parts:
+        if part.kind == "image" and (data := data_of(part)):
+            try:
+                images.check(data)
+            except images.Unreadable:
+                yield part
+
+
+class MediaLimits:
+    """One for each run, since it remembers the images that it has measured."""
+
+    def __init__(self, platform: Platform, model: Model) -> None:
+        self._platform, self._model = platform, model
+        self._headers: dict[int, Header | None] = {}
+
+    def checks(self, setup_bytes: int) -> list[Callable[[Draft], Repaired | None]]:
+        """Each is given the draft as the one before it has left it."""
+        room = self._platform.request_bytes - setup_bytes
+        return [self._links, _mixed_results, self._count, self._sizes, lambda draft: self._whole(draft, room)]
+
+    def _links(self, draft: Draft) -> Repaired | None:
+        if self._platform.takes_links:
+            return None
+        links = [part for part in draft.parts if part.kind in MEDIA and part.block["source"]["type"] in ("url", "file")]
+        why = f"{self._platform.name} takes no URL or uploaded file, only the bytes themselves"
+        if any(part.path in draft.prompt for part in links):
+            raise UnsendablePrompt(why)
+        return draft.without_parts(links, why)
+
+    def _count(self, draft: Draft) -> Repaired | None:
+        count, most = sum(part.kind == "image" for part in draft.parts), most_images(self._model)
+        if count <= most:
+            return None
+        why = f"a request may hold only {most} images"
+        removable = [part for part in draft.removable if part.kind == "image"]
+        if count - len(removable) > most:
+            raise UnsendablePrompt(why)
+        older = sum(part.path[0] < draft.accepted for part in removable)
+        excess = max(count - most, min(older, count - int(most * _FILLED_AFTER_REPAIR)))
+        return draft.without_parts(removable[:excess], why)
+
+    def _sizes(self, draft: Draft) -> Repaired | None:
+        found = [part for part in draft.parts if part.kind == "image"]
+        longest = LONGEST_SIDE_OF_MANY if len(found) > MANY_IMAGES else LONGEST_SIDE
+        editor, most_bytes = Editor(draft), self._platform.image_bytes
+        for part in filter(data_of, found):
+            header = self._header(part)
+            if len(data_of(part)) > most_bytes or (header and header.longest_side > longest):
+                _shrink(draft, editor, part, longest, most_bytes)
+            elif header and header.media_type != part.block["source"]["media_type"]:
+                editor.put(part.path, _image(part, header.media_type, data_of(part)))
+        return editor.repair("images were converted to keep within the API's limits")
+
+    def _whole(self, draft: Draft, room: int) -> Repaired | None:
+        media = bytes_of_media(draft)
+        excess = len(encode(draft.messages)) - room if media else 0
+        return fitted(draft, int((media - excess) * _FILLED_AFTER_REPAIR)) if 0 < excess < media else None
+
+    def _header(self, part: Part) -> "Header | None":
+        """None if Pillow cannot read it, which leaves the API to judge it."""
+        from goppi.claude import images
+
+        key = hash(data := data_of(part))
+        if key not in self._headers:
+            self._headers[key] = None
+            with suppress(images.Unreadable):
+                self._headers[key] = images.header(data)
+        return self._headers[key]
+
+
+def fitted(draft: Draft, most_bytes: int) -> Repaired | None:
+    """Bring all the media together down to `most_bytes`: first by shrinking images, and then by removing the oldest."""
+    editor, why = Editor(draft), "the request was too large"
+    sizes = {part.path: len(data_of(part)) for part in draft.parts if data_of(part)}
+    pictures = [part for part in draft.parts if part.kind == "image" and part.path in sizes]
+    documents = sum(sizes.values()) - sum(sizes[part.path] for part in pictures)
+    share = max(_LEAST_IMAGE_BYTES, (most_bytes - documents) // max(1, len(pictures)))
+    for part in pictures:
+        if sizes[part.path] > share:
+            sizes[part.path] = _shrink(draft, editor, part, LONGEST_SIDE_OF_MANY, share)
+    excess = sum(sizes.values()) - most_bytes
+    # One that could not fit even alone goes first, so that it takes no other with it.
+    removable = [part for part in draft.removable if sizes.get(part.path)]
+    for part in sorted(removable, key=lambda part: sizes[part.path] <= most_bytes):
+        if excess <= 0:
+            break
+        editor.remove(part, why)
+        excess -= sizes[part.path]
+    return editor.repair(why)
+
+
+def _mixed_results(draft: Draft) -> Repaired | None:
+    editor = Editor(draft)
+    editor.mend_results()
+    return editor.repair("search results cannot stand beside other content, so they went as text")
+
+
+def _shrink(draft: Draft, editor: Editor, part: Part, longest_side: int, most_bytes: int) -> int:
+    """Gives the new size in bytes."""
+    from goppi.claude import images
+
+    try:
+        media_type, data = images.shrunk(data_of(part), longest_side, most_bytes)
+    except images.Unreadable as error:
+        why = f"the image is too large to send, and cannot be shrunk ({error})"
+        if part.path in draft.prompt:
+            raise UnsendablePrompt(why) from None
+        editor.remove(part, why)
+        return 0
+    editor.put(part.path, _image(part, media_type, data))
+    return len(data)
+
+
+def _image(part: Part, media_type: str, data: str) -> Json:
+    return part.block | {"source": {"type": "base64", "media_type": media_type, "data": data}}

@@ -1,0 +1,59 @@
+"""How a journalled repair changes the messages. What to repair is decided in `claude/refusals.py`."""
+
+from collections.abc import Iterable
+
+from goppi.core import notes
+from goppi.core.display import counted
+from goppi.core.entries import Extra, Repaired
+from goppi.core.replies import THINKING
+from goppi.core.values import Json, text_block
+
+# Going without one of these changes the tools or the system prompt, to which thinking is bound.
+IN_PREFIX: frozenset[Extra] = frozenset({"strict", "format", "deferred_tools"})
+
+
+def changes_history(repair: Repaired) -> bool:
+    return bool(repair.edits) or repair.thinking_from is not None
+
+
+def described(repair: Repaired) -> str:
+    changes = [f"left out {' and '.join(repair.without)}"] if repair.without else []
+    if repair.edits:
+        changes.append(f"replaced {counted(len(repair.edits), 'block')} from message {repair.edits[0].path[0]} on")
+    return f"{', '.join(changes) or 'dropped the earlier thinking'}: {repair.why}"
+
+
+def block_at(messages: list[Json], path: tuple[int, ...]) -> Json | None:
+    holder: Json = {"content": messages}
+    for index in path:
+        content = holder.get("content")
+        if not (isinstance(content, list) and index < len(content)):
+            return None
+        holder = content[index]
+    return holder
+
+
+def applied(messages: list[Json], repairs: Iterable[Repaired]) -> list[Json]:
+    """The number of messages stays the same. Neither `messages` nor the repairs are changed."""
+    conversation: Json = {"content": messages}
+    for repair in repairs:
+        for edit in repair.edits:
+            conversation = _with(conversation, edit.path, edit.block)
+        if (start := repair.thinking_from) is not None:
+            messages = conversation["content"]
+            conversation = {"content": messages[:start] + [_without_thinking(message) for message in messages[start:]]}
+    first, *rest = conversation["content"]
+    if first["role"] == "assistant" and first["content"][0]["type"] != "compaction":
+        first = first | {"role": "user"}  # Only the API's own summary may open a conversation as a reply.
+    return [first, *rest]
+
+
+def _with(holder: Json, path: tuple[int, ...], block: Json) -> Json:
+    index, content = path[0], holder["content"]
+    new = _with(content[index], path[1:], block) if path[1:] else block
+    return holder | {"content": [*content[:index], new, *content[index + 1 :]]}
+
+
+def _without_thinking(message: Json) -> Json:
+    blocks = [block for block in message["content"] if block["type"] not in THINKING]
+    return message | {"content": blocks or [text_block(notes.ONLY_THINKING)]}
