@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from helpdesk import until
 
-from goppi import Agent, Context, Limits, Retries, RunError, ToolError, tool
+from goppi import Agent, Conflict, Context, Limits, Retries, RunError, ToolError, tool
 from goppi.core import effects
 from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
 
@@ -127,6 +127,19 @@ def test_parking_many_calls_takes_work_in_proportion_to_them(scripted, desk, mon
     run = scripted([[call("refund", amount=amount) for amount in amounts]], tools=desk)[0].run("Go")
     assert [pending.repeat for pending in run.pending] == [False] * 200 + [True]
     assert len(digests) <= 2 * len(amounts)
+
+
+def test_deciding_many_calls_reads_their_journal_once_and_still_sees_it_move_on(scripted, desk, monkeypatch):
+    agent, _ = scripted([[call("refund", amount=amount) for amount in range(50)], "Fine"], tools=desk)
+    run, store, loads = agent.run("Go"), agent._open().store, []
+    monkeypatch.setattr(store, "load", lambda run_id, load=store.load: loads.append(1) or load(run_id))
+    for pending in run.pending[:-1]:
+        agent.approve(run.id, pending.id)
+    assert len(loads) == 1
+    agent.cancel(run.id)
+    agent.run("Never mind", after=run)
+    with pytest.raises(Conflict, match="not waiting"):
+        agent.approve(run.id, run.pending[-1].id)
 
 
 def test_a_map_with_no_tools_caches_only_what_its_items_share(scripted):

@@ -140,6 +140,7 @@ class Asked(_Entry, frozen=True):
     by_server: bool = False  # through the API's own compaction.
     first_party: bool = True  # Else it goes to a cloud or a gateway, without diagnostics.
     platform: PlatformName = "claude"
+    has_effects: bool = False  # The API itself may call tools with effects, on an MCP server.
     is_last: bool = False  # No later request is expected to read its prompt from the cache.
 
 

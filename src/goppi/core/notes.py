@@ -41,6 +41,10 @@ UNKNOWN_OUTCOME = (
     "The outcome is unknown: {cause}. The call may or may not have taken effect. "
     "Check with another tool before you rely on it or repeat it."
 )
+UNSEEN_EFFECTS = (
+    "An earlier reply of yours was lost, and it may have called tools on an MCP server. "
+    "Check what has been done before you make a call that changes anything."
+)
 DENIED = "Not run: the call was denied{reason}"
 SKIPPED = "Not run: the run ended before this call was made."
 CHILD_UNFINISHED = "The subagent did not finish: {detail}"

@@ -49,6 +49,7 @@ class State:
         self.prompt: list[Json] = []  # The newest; a fork may have none of its own.
         self.stored: set[str] = set()  # Digests of the large results that the model may read.
         self.message_id: str | None = None
+        self.has_unseen_effects = False  # A reply that is not in the history may have called an MCP server.
         self.without: frozenset[e.Extra] = frozenset()  # As of the last request that the API accepted.
         self._reset_run()
         for entry in entries:
@@ -58,6 +59,7 @@ class State:
         self.length = 0  # Of this run's own journal.
         self.limits = Limits()
         self.ended: e.Ended | None = None
+        self.ended_position = 0  # Of that entry in the journal.
         self.cancelled: e.Cancelled | None = None
         self.turns: list[Turn] = []
         self.summaries = 0
@@ -202,6 +204,7 @@ class State:
             self.conversation.add_user(blocks, entry.note)
             self.calls, self.malformed, self.unsent = {}, {}, []
             self.parkings.clear()
+        self.has_unseen_effects &= not entry.note
         self.last_asked, self.reply = entry, None
 
     def _replied(self, entry: e.Replied) -> None:
@@ -218,6 +221,8 @@ class State:
         text = text_of(entry.content)
         token = resumption_token(entry.stop_details) if entry.verdict == "paused" else None
         calls = self._keep(entry, resumable=bool(token)) if entry.verdict in KEPT else []
+        if entry.verdict not in KEPT:
+            self.has_unseen_effects |= any(block["type"] == "mcp_tool_use" for block in entry.content)
         if entry.verdict == "calls":
             self.setbacks.clear()
         elif not summary:
@@ -271,6 +276,7 @@ class State:
         self.held += entry.held
         self.estimated |= entry.cost + entry.held > 0 and entry.cause != "no_summary"
         self.broken.append(entry)
+        self.has_unseen_effects |= bool(self.asked and self.asked.has_effects and entry.cost + entry.held > 0)
         if self.asked and self.asked.compacts and entry.cause:
             self.failed_summaries[entry.cause] += 1
         elif entry.cause == "too_long":
@@ -384,7 +390,7 @@ class State:
             self.cancelled = entry
 
     def _ended(self, entry: e.Ended) -> None:
-        self.ended = entry
+        self.ended, self.ended_position = entry, self.length
         if entry.reason == "cancelled" or not self.can_be_cancelled:
             self.cancelled = None
         if entry.reason == DENIED:

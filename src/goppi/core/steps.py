@@ -58,6 +58,8 @@ def next_step(state: State, room: Room, check_output: CheckOutput | None) -> Ask
     if state.overflowed and state.reply:
         return OUT_OF_ROOM
     step = _next_request(state, max(room.max_tokens, min(state.room * 2, room.max_output)), check_output)
+    if isinstance(step, Ask) and state.has_unseen_effects and not (state.server_calls or state.token):
+        step = replace(step, note="\n\n".join(filter(None, [notes.UNSEEN_EFFECTS, step.note])))
     if isinstance(step, Ask) and state.overflowed:
         return replace(step, must_shrink=True)
     if isinstance(step, Ask) and not step.summary and compaction.is_due(state, room):

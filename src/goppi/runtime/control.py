@@ -4,13 +4,12 @@ import getpass
 import os
 import time
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 from goppi.core import steps
-from goppi.core.entries import Cancelled, Decided
+from goppi.core.entries import Cancelled, Decided, Ended, Need
 from goppi.core.errors import Conflict, NotFound, SetupError
-from goppi.core.run import Call
-from goppi.core.state import State
 from goppi.core.values import describe, well_formed
 from goppi.runtime import loop
 from goppi.runtime.journal import open_journal
@@ -19,6 +18,17 @@ from goppi.runtime.writer import Writer
 from goppi.store import trees
 from goppi.store.base import CANCEL, Store
 from goppi.tools.results import result_content
+
+
+class _Question(NamedTuple):
+    run_id: str
+    needs: Need
+    parking: str
+    ending: tuple[int, Ended] | None  # The position and the entry with which the run began to wait.
+
+
+# The other questions of the reply that was last decided on. Or deciding n calls would read their journal n times.
+_siblings: "WeakKeyDictionary[Store, dict[tuple[str, str], _Question]]" = WeakKeyDictionary()
 
 
 def decide(
@@ -36,34 +46,52 @@ def decide(
     """`parking` names the question that the person saw, where time may have passed since."""
     if not isinstance(reason, str | None):  # The journal could not be read again.
         raise SetupError(f"reason= takes text, not {type(reason).__name__}")
-    state, call = _find(store, run_id, call_id)
-    if not call.needs:
-        last = call.decisions[-1] if call.decisions else None
-        why = f"was already {last.verdict} by {last.by}" if last else "is not waiting for a decision"
-        raise Conflict(f"Call {call_id} of run {run_id} {why}.")
-    if (call.needs == "settlement") != (verdict == "settled"):
+    question = _still_open(store, run_id, call_id) or _find(store, run_id, call_id)
+    if (question.needs == "settlement") != (verdict == "settled"):
         right = "has begun and its outcome is unknown: settle it" if verdict != "settled" else "needs approve or deny"
         raise Conflict(f"Call {call_id} of run {run_id} {right}.")
-    if parking not in (None, state.parking(call)):
+    if parking not in (None, question.parking):
         raise Conflict(f"Call {call_id} of run {run_id} now asks something else; look at it again.")
-    parking, content = state.parking(call), None
+    parking, content = question.parking, None
     if verdict == "settled":
         content = describe(result_content(result)) if is_error else result_content(result)
     decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, bool(is_error))
-    store.post(state.started.run_id, parking, decision)
+    try:
+        store.post(question.run_id, parking, decision)
+    except Conflict:
+        _find(store, run_id, call_id)  # It raises with who has decided, and how.
+        raise
 
 
-def _find(store: Store, run_id: str, call_id: str) -> tuple[State, Call]:
+def _still_open(store: Store, run_id: str, call_id: str) -> _Question | None:
+    """A question that the last decision came across, if the journal of its run has not grown since."""
+    question = _siblings.get(store, {}).pop((run_id, call_id), None)
+    if not (question and question.ending):
+        return None
+    position, ended = question.ending
+    return question if store.entries(question.run_id, position) == [ended] else None
+
+
+def _find(store: Store, run_id: str, call_id: str) -> _Question:
     """In the run or below it. A call that waits comes before another with its id."""
     found = None
     for state in trees.walk(store, store.load(run_id).state()):
-        for call in (call for turn in reversed(state.turns) for call in turn.calls if call.id == call_id):
-            if call.needs:
-                return state, call
-            found = found or (state, call)
+        if (call := state.calls.get(call_id)) and call.needs:
+            ending = (state.ended_position, state.ended) if state.ended else None
+            questions = {
+                (run_id, each.id): _Question(state.started.run_id, each.needs, state.parking(each), ending)
+                for each in state.calls.values()
+                if each.needs
+            }
+            question = questions.pop((run_id, call_id))
+            _siblings[store] = questions
+            return question
+        found = found or next((c for turn in reversed(state.turns) for c in turn.calls if c.id == call_id), None)
     if not found:
         raise NotFound(f"Run {run_id} has no call {call_id}.")
-    return found
+    last = found.decisions[-1] if found.decisions else None
+    why = f"was already {last.verdict} by {last.by}" if last else "is not waiting for a decision"
+    raise Conflict(f"Call {call_id} of run {run_id} {why}.")
 
 
 async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:

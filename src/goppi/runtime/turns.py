@@ -47,6 +47,7 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
             note=step.note,
             summary=step.summary,
             one_hour=one_hour,
+            has_effects="mcp_servers" in scope.template.setup.fields,
             is_last=scope.is_last and not scope.template.setup.tools,
         )
         failure = await attempts.make(asked, quote, reader, partial(_replied, scope, reader, asked, quote))
