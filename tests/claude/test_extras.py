@@ -43,12 +43,12 @@ def test_a_conversation_remembers_what_was_refused_in_another_process(scripted, 
 def test_each_extra_is_dropped_whatever_the_words_of_its_refusal(scripted, field, names_it):
     path = {"format": "output_config.format", "cache_control": "system.0.cache_control"}.get(field, field)
     message = f"{path}: Extra inputs are not permitted" if names_it else "Not available to your organization"
-    model = ScriptedModel(['{"refund": true}'] * 2, refuses=refusing(field, message))
+    model = ScriptedModel(['{"refund": true}'] * 3, refuses=refusing(field, message))
     tools = [Tool(lambda: "", name=f"tool_{number}") for number in range(25)]
     agent, _ = scripted(model, tools=tools, output=Verdict)
-    assert agent.run("Go").output.refund
+    assert agent.run("Go").output.refund and agent.run("Go").output.refund  # A costly guess counts the second time.
     refused = len(model.unforeseen)
-    assert agent.run("Again").output.refund and 1 <= refused == len(model.unforeseen) <= (1 if names_it else 3)
+    assert agent.run("Again").output.refund and 1 <= refused == len(model.unforeseen) <= (1 if names_it else 6)
     if names_it:
         (repair,) = agent.get(next(agent._open().store.runs()).id).repairs
         assert len(repair.without) == 1
@@ -80,3 +80,23 @@ def test_with_citations_the_output_schema_goes_in_the_prompt():
         agent = Agent(client=model, output=Verdict)
         assert agent.run([cited, "Can I?"]).output.refund and agent.run("Can I?").output.refund
     assert ["output_config" in request.body for request in model.requests] == [False, True]
+
+
+def test_a_passing_fault_does_not_turn_caching_off_for_later_runs(scripted):
+    agent, model = scripted([*[Fault.status(400, "Provider returned error")] * 2, "One", "Two"])
+    agent.run("Go")
+    agent.run("Go")
+    assert b"cache_control" in encode(model.requests[-1].body)
+
+
+def test_a_refusal_of_the_lifetime_that_the_user_chose_is_reported(scripted):
+    model = ScriptedModel([], refuses=refusing("ttl", "system.0.cache_control.ttl: Extra inputs are not permitted"))
+    with pytest.raises(RunError, match="ttl"):
+        scripted(model, system="Help.", cache="1h")[0].run("Go")
+
+
+def test_an_attachment_is_not_blamed_for_a_word_that_only_begins_like_it(scripted):
+    model = ScriptedModel(
+        ["Read"], refuses=refusing("diagnostics", "Unknown field. See the documentation immediately.")
+    )
+    assert scripted(model)[0].run([Document(b"A contract"), "Read it"]).text == "Read"

@@ -13,6 +13,7 @@ from journals import comparing_with_the_journal
 from media import jpeg, pdf, png
 
 from goppi import Agent, Document, Image, Retries, RunError, Tool, tool
+from goppi.core.history import History
 from goppi.core.values import decode, encode
 from goppi.reports.trace import trace_of
 from goppi.reports.trace_requests import request_of
@@ -271,7 +272,7 @@ def test_a_result_that_no_window_holds_gives_way_to_a_note(scripted):
 
 @pytest.mark.parametrize(
     "message, attempts",
-    [("metadata.user_id: too long", 1), ("Invalid value for metadata", 1), ("Your organization forbids this", 16)],
+    [("metadata.user_id: too long", 1), ("Invalid value for metadata", 1), ("Your organization forbids this", 20)],
 )
 def test_an_error_in_the_users_settings_is_reported_and_costs_the_history_nothing(scripted, message, attempts):
     def refuses(request):
@@ -288,8 +289,8 @@ def test_an_error_in_the_users_settings_is_reported_and_costs_the_history_nothin
 
 
 def test_a_refusal_that_does_not_recur_removes_nothing(scripted):
-    agent, model = scripted([call("fetch"), Fault.status(400, "Try again"), "Done"], tools=[giving("a")])
-    assert agent.run("Go").repairs == [] and results(model.requests[2]) == ["a"]
+    agent, model = scripted([call("fetch"), *[Fault.status(400, "Try again")] * 3, "Done"], tools=[giving("a")])
+    assert agent.run("Go").repairs == [] and results(model.requests[-1]) == ["a"]
 
 
 def test_a_gateway_that_words_each_refusal_anew_gets_a_bounded_number_of_attempts(scripted):
@@ -297,6 +298,82 @@ def test_a_gateway_that_words_each_refusal_anew_gets_a_bounded_number_of_attempt
     model = ScriptedModel([], refuses=lambda _: Fault.status(400, next(words)))
     failed(scripted(model)[0].run, "Go")
     assert model.request_count <= MOST_ATTEMPTS
+
+
+@pytest.mark.parametrize("size, sent", [((1, 16_001), (1, 8000)), ((20_000, 1), (8000, 1))])
+def test_an_image_that_is_one_pixel_thin_stays_so(scripted, size, sent):
+    agent, model = scripted(["Seen"])
+    agent.run([Image(png(*size)), "Look"])
+    assert sent_images(model.requests[0])[0].size == sent
+
+
+def test_an_image_with_too_many_pixels_to_decode_is_not_sent(scripted):
+    PIL.Image.new("1", (14_000, 14_000)).save(huge := io.BytesIO(), "PNG")
+    agent, model = scripted([call("fetch"), "Done"], tools=[giving(Image(huge.getvalue()))])
+    agent.run("Look")
+    assert "too many pixels" in results(model.requests[1])[0]
+
+
+def padded_pdf(megabytes, title):
+    return Document(pdf() + b" " * (megabytes * 2**20), title=title)
+
+
+def test_the_users_attachment_outlasts_a_tools_when_both_do_not_fit(scripted):
+    agent, model = scripted(
+        ScriptedModel([call("fetch"), "Done"], platform="bedrock"), tools=[giving(padded_pdf(8, "theirs"))]
+    )
+    agent.run([padded_pdf(8, "mine"), "Compare them"])
+    assert model.requests[1].messages[0]["content"][0]["title"] == "mine"
+    assert "too large" in results(model.requests[1])[0]
+
+
+def test_a_prompt_that_the_platform_cannot_take_is_not_sent(scripted):
+    agent, model = scripted(ScriptedModel([], platform="bedrock"))
+    assert "over the 20 MB" in failed(agent.run, [padded_pdf(16, "mine"), "Read it"]).detail and not model.requests
+
+
+def test_an_older_pdf_gives_way_when_two_have_too_many_pages_together(scripted):
+    agent, model = scripted(["One", "Two"], model="claude-haiku-4-5")
+    agent.run([Document(pdf(pages=60), title="new"), "And this"], after=agent.run([Document(pdf(pages=60)), "Read"]))
+    blocks = [block for message in model.requests[-1].messages for block in message["content"]]
+    assert [block["title"] for block in blocks if block["type"] == "document"] == ["new"]
+
+
+def test_a_paused_turn_goes_on_after_its_container_has_expired(scripted):
+    def paused(_):
+        program = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {}}
+        return Reply(program, stop_reason="pause_turn", container="c_1")
+
+    def expired(request):
+        return Fault.status(404, "Container not found") if "container" in request.body else None
+
+    agent, model = scripted(ScriptedModel([paused, "Done", "Sure"], refuses=expired), tools=[CODE])
+    assert agent.run("More", after=agent.run("Go")).text == "Sure" and len(model.unforeseen) == 1
+
+
+def test_an_extra_and_a_block_that_are_refused_in_the_same_words_do_not_end_the_conversation(scripted):
+    def gateway(request):
+        return (
+            Fault.status(400, "Bad request")
+            if b"cache_control" in (body := encode(request.body)) or b"ODD" in body
+            else None
+        )
+
+    first = scripted([call("fetch"), "Done"], tools=[giving("ODD")])[0].run("Go")
+    assert (
+        scripted(ScriptedModel(["Sure"], refuses=gateway), tools=[giving("ODD")])[0].run("More", after=first).text
+        == "Sure"
+    )
+
+
+def test_loading_a_run_with_a_repair_in_every_turn_decodes_its_history_only_once(scripted, monkeypatch):
+    script = [*(call("fetch", number=number) for number in range(10)), "Seen"]
+    agent, _ = scripted(script, tools=[giving(*(Image(png(height, 9000)) for height in range(2, 12)))])
+    with comparing_with_the_journal():
+        run = agent.run("Look")
+    decoded, messages = [], History.messages
+    monkeypatch.setattr(History, "messages", lambda history: decoded.append(1) or messages(history))
+    assert len(agent.get(run.id).repairs) == 10 and len(decoded) <= 1
 
 
 MARK = "REFUSED"

@@ -196,13 +196,26 @@ def test_listeners_and_hooks_cannot_change_a_run_through_what_they_are_shown(scr
     assert "scribbled" not in repr(model.requests) and run == agent.get(run.id)
 
 
+CONNECTOR = {
+    "tools": [{"type": "mcp_toolset", "mcp_server_name": "tracker"}],
+    "request": {"mcp_servers": [{"type": "url", "url": "https://tracker.example/mcp", "name": "tracker"}]},
+    "betas": ["mcp-client-2025-11-20"],
+}
+CREATE = {"type": "mcp_tool_use", "id": "mcptoolu_1", "name": "create", "server_name": "tracker", "input": {}}
+
+
+@pytest.mark.parametrize(
+    "first, is_told",
+    [(Fault.cut(after=[CREATE]), True), (Reply(CREATE, stop_reason="max_tokens"), True), (Fault.status(529), False)],
+)
+def test_the_model_is_told_when_a_lost_reply_may_have_called_a_connector(scripted, first, is_told):
+    agent, model = scripted([first, Fault.status(529), "Done"], **CONNECTOR)
+    agent.run("Create a ticket")
+    assert repr(model.requests[2].messages).count("may have called tools") == is_told
+
+
 def test_an_agent_with_a_server_side_connector_is_not_run_again_by_a_workflow(scripted):
-    agent, model = scripted(
-        ["Created the ticket"],
-        tools=[{"type": "mcp_toolset", "mcp_server_name": "tracker"}],
-        request={"mcp_servers": [{"type": "url", "url": "https://tracker.example/mcp", "name": "tracker"}]},
-        betas=["mcp-client-2025-11-20"],
-    )
+    agent, model = scripted(["Created the ticket"], **CONNECTOR)
     for system in ("Be brief.", "Be very brief."):
         with workflow("tickets"):
             agent.replace(system=system).run("Create a ticket")

@@ -136,13 +136,12 @@ class Editor:
 
     def leave_container(self, why: str) -> None:
         """Tell the model that its files are gone. Code that still waits for a result is gone with them."""
-        blocks, messages = self._draft.blocks, self._draft.messages
+        blocks = self._draft.blocks
         answered = {part.block.get("tool_use_id") for part in blocks}
         for part in blocks:
             if part.kind in SERVER_CALLS and part.block["id"] not in answered:
                 self.remove(part, why)
-        if messages[-1]["role"] == "user":
-            self.put((len(messages) - 1, len(messages[-1]["content"])), text_block(notes.NEW_CONTAINER))
+        self.put(self._end(), text_block(notes.NEW_CONTAINER))
 
     def mend_results(self) -> None:
         for block in self._draft.blocks:
@@ -177,6 +176,15 @@ class Editor:
                     self.put(path, _plain_call(self._edits.get(path, block)))
             elif block["type"] != "tool_result" and call_id in (block.get("id"), block.get("tool_use_id")):
                 self.put(path, _note(block["type"].replace("_", " "), why))
+        if self._draft.messages[-1]["role"] == "assistant":  # Without its server call, a paused reply cannot go on.
+            self.put(self._end(), text_block(notes.GO_ON))
+
+    def _end(self) -> tuple[int, int]:
+        """Where a word from the user can be added: to their last message, or as a new one after a paused reply."""
+        messages = self._draft.messages
+        return (
+            (len(messages) - 1, len(messages[-1]["content"])) if messages[-1]["role"] == "user" else (len(messages), 0)
+        )
 
     def _result_round(self, part: Part) -> Part:
         number, index, _ = part.path

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from goppi.core.state import State
 from goppi.core.values import Json, encode, text_block, unmarked
 
 SEARCHER = "search_tools"
-_OUR_MARKERS = ({"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"})
+_OUR_MARKER = {"type": "ephemeral"}  # Any other is the user's choice.
 _ABOUT_SCHEMAS = r"structured.?outputs?|grammar|too complex|compil"
 # The words by which a refusal points at each. The order is that of what is lost without it, least first.
 _WORDS: dict[Extra, str] = {
@@ -26,6 +26,8 @@ _WORDS: dict[Extra, str] = {
 }
 _REMEMBERED_SECONDS = 3600  # A policy may change, and a refusal may have been a passing fault.
 _MOST_REMEMBERED = 1_000
+_COSTLY: frozenset[Extra] = frozenset({"one_hour", "deferred_tools", "cache"})
+_guessed_once: dict[tuple[Hashable, str], float] = {}
 _refused_until: dict[tuple[Hashable, str], dict[Extra, float]] = {}
 
 
@@ -38,9 +40,9 @@ def present(setup: Setup, state: State, asked: Asked) -> list[Extra]:
         "diagnostics": asked.first_party and setup.markers and not asked.compacts and "diagnostics" not in fields,
         "strict": any(tool.get("strict") for tool in tools),
         "format": has_format(setup) and not asked.compacts,
-        "one_hour": asked.one_hour and setup.marker != _OUR_MARKERS[1],
+        "one_hour": asked.one_hour and setup.marker == _OUR_MARKER,
         "deferred_tools": any(tool.get("defer_loading") for tool in tools) and SEARCHER in setup.schemas,
-        "cache": setup.markers and all(marker in _OUR_MARKERS for marker in markers),
+        "cache": setup.markers and all(marker == _OUR_MARKER for marker in [setup.marker, *markers]),
         "container": state.container and isinstance(given_container, dict) and "id" not in given_container,
     }
     without = state.next_without()
@@ -51,7 +53,7 @@ def has_format(setup: Setup) -> bool:
     return setup.typed and "format" in setup.fields.get("output_config", {})
 
 
-def named_in(message: str, among: list[Extra]) -> list[Extra]:
+def named_in(message: str, among: Iterable[Extra]) -> list[Extra]:
     return [extra for extra in among if re.search(_WORDS[extra], message, re.IGNORECASE)]
 
 
@@ -62,9 +64,15 @@ def subject_of(message: str, model: str, setup_digest: str) -> str | None:
     return setup_digest if re.search(r"schema|grammar|complex|compil", message, re.IGNORECASE) else model
 
 
-def remember(account: Hashable, subject: str, refused: Iterable[Extra]) -> None:
-    if len(_refused_until) > _MOST_REMEMBERED:
+def remember(account: Hashable, subject: str, refused: Sequence[Extra], message: str) -> None:
+    """A guess may have coincided with the end of a passing fault. So a costly one counts only from its second time."""
+    if len(_refused_until) + len(_guessed_once) > _MOST_REMEMBERED:
         _refused_until.clear()
+        _guessed_once.clear()
+    is_costly_guess = not named_in(message, refused) and not _COSTLY.isdisjoint(refused)
+    if is_costly_guess and _guessed_once.get((account, subject), 0) < time.time():
+        _guessed_once[account, subject] = time.time() + _REMEMBERED_SECONDS
+        return
     until = dict.fromkeys(refused, time.time() + _REMEMBERED_SECONDS)
     _refused_until[account, subject] = _refused_until.get((account, subject), {}) | until
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -17,6 +18,10 @@ class Unreadable(Exception):
     pass
 
 
+class TooManyPixels(Unreadable):
+    """Pillow will not open it, since decoding it could fill the memory."""
+
+
 class Header(NamedTuple):
     media_type: str
     longest_side: int
@@ -29,13 +34,18 @@ def _opened(data: str) -> Iterator[Image.Image]:
             yield image
     except UnidentifiedImageError:  # Its message has an address in memory.
         raise Unreadable("it is not a PNG, JPEG, GIF or WebP image") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise TooManyPixels("it has too many pixels") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise Unreadable(str(error)) from None
 
 
 def header(data: str) -> Header:
-    with _opened(data) as image:
-        return Header(_MEDIA_TYPES[image.format or ""], max(image.size))
+    try:
+        with _opened(data) as image:
+            return Header(_MEDIA_TYPES[image.format or ""], max(image.size))
+    except TooManyPixels:
+        return Header("", sys.maxsize)
 
 
 def check(data: str) -> None:
@@ -53,15 +63,23 @@ def shrunk(data: str, longest_side: int, most_bytes: int) -> tuple[str, str]:
         if image.mode.startswith("I"):  # Converting sixteen-bit grey would turn nearly all of it white.
             image = image.point(lambda value: value / 256)
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.thumbnail((longest_side, longest_side))
+        return _within(_scaled(image, longest_side), most_bytes, is_photo=is_photo)
+
+
+def _within(image: Image.Image, most_bytes: int, *, is_photo: bool) -> tuple[str, str]:
     if not is_photo and len(data := _encoded(image, "PNG")) <= most_bytes:
         return "image/png", data
     if image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     while len(data := _encoded(image, "JPEG")) > most_bytes and max(image.size) > 1:
-        side = max(1, int(max(image.size) * _SMALLER))
-        image.thumbnail((side, side))
+        image = _scaled(image, int(max(image.size) * _SMALLER))
     return "image/jpeg", data
+
+
+def _scaled(image: Image.Image, longest_side: int) -> Image.Image:
+    scale = min(1, longest_side / max(image.size))
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3)
 
 
 def _encoded(image: Image.Image, format: str) -> str:

@@ -101,6 +101,10 @@ class MediaLimits:
     def _whole(self, draft: Draft, room: int) -> Repaired | None:
         media = bytes_of_media(draft)
         excess = len(encode(draft.messages)) - room if media else 0
+        own = sum(len(data_of(part)) for part in draft.parts if part.kind == "document" and part.path in draft.prompt)
+        if own > room:
+            megabytes = self._platform.request_bytes // 2**20
+            raise UnsendablePrompt(f"its documents, as base64, are over the {megabytes} MB that a request may have")
         return fitted(draft, int((media - excess) * _FILLED_AFTER_REPAIR)) if 0 < excess < media else None
 
     def _header(self, part: Part) -> "Header | None":

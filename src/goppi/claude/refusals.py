@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from goppi.claude import extras, media
 from goppi.claude.editing import MEDIA, Draft, Editor, Part, inside
 from goppi.claude.failures import shorten
@@ -23,12 +25,13 @@ _LEADING_PATH = re.compile(r"^(\w+)(?:[.\[][\w\].\[]*)?: ")
 _FIELDS = ("model", "max_tokens", "system", "tools", "tool_choice", "output_config", "thinking", "stream")
 _SETTINGS = ("max_tokens", "effort", "anthropic-beta", "anthropic-workspace-id", "retention", "content filtering")
 _KINDS_BY_WORD = {
-    "image": r"image|media",
-    "document": r"pdf|document|media",
+    "image": r"\b(images?|media)\b",
+    "document": r"\b(pdfs?|documents?|media)\b",
     "search_result": r"search.result",
 }
 _GROUPS = 4  # A list of suspects is tried in this many parts, which bounds the attempts.
 _SMALLER_BY = (2, 4, 16, 64)
+_RESENDS = 3
 _WORTH_REMOVING = 2_000  # Bytes. A note is not much shorter than this.
 
 
@@ -70,10 +73,10 @@ def repairs_for(
         candidates = chain(candidates, _pointed_at(refusal.message, draft, why, is_hurried=is_hurried))
         if is_about_messages(refusal) or not _mentions(refusal.message, [*settings, *_SETTINGS]):
             unproven = [] if setup_is_proven or is_about_messages(refusal) else present
-            candidates = chain(candidates, _guesses(draft, unproven, why))
+            candidates = chain(candidates, _guesses(refusal.message, draft, unproven, why))
     tried: list[Repaired] = []
     for candidate in candidates:
-        if candidate and candidate not in tried:
+        if candidate and (candidate not in tried or not repairs.is_a_change(candidate)):
             tried.append(candidate)
             yield candidate
 
@@ -104,8 +107,11 @@ def _pointed_at(message: str, draft: Draft, why: str, *, is_hurried: bool) -> It
         (editor := Editor(draft)).drop_citations()
         yield editor.repair(why)
 
-    kinds = [kind for kind, words in _KINDS_BY_WORD.items() if re.search(words, message, re.IGNORECASE)]
-    places = _named_blocks(message, draft)
+    if _mentions(message, ["pages", "too much media"]):  # That limit is for all the documents of a request together.
+        older = [part for part in draft.removable if part.kind == "document" and not _is_new(part, draft)]
+        yield from (draft.without_parts(group, why) for group in _each_then_all(older))
+
+    kinds, places = _kinds_in(message), _named_blocks(message, draft)
     if places and all(place.path in draft.prompt for place in places):
         raise UnsendablePrompt(_which(places[0]))
     for place in places:
@@ -124,18 +130,18 @@ def _pointed_at(message: str, draft: Draft, why: str, *, is_hurried: bool) -> It
             raise UnsendablePrompt(_which(own[0]))
         yield draft.without_parts(broken, why)
     yield from _new_then_old([part for part in draft.removable if part.kind in kinds], draft, why)
-    if own := [part for part in draft.parts if part.path in draft.prompt and part.kind in kinds]:
-        raise UnsendablePrompt(_which(own[0]) if len(own) == 1 else "one of its attachments")
 
 
-def _guesses(draft: Draft, unproven: list[Extra], why: str) -> Iterator[Repaired | None]:
+def _guesses(message: str, draft: Draft, unproven: list[Extra], why: str) -> Iterator[Repaired | None]:
     """For a refusal that points nowhere: our extras, then what is new since the last reply, and then the rest."""
     unproven = [extra for extra in unproven if extra != "container"]
-    if not unproven:  # A refusal that does not recur must cost the conversation nothing.
-        yield Repaired(at=0, why=why)
     for harmless in (("diagnostics",), ("diagnostics", "strict", "format"), unproven):
         if group := [extra for extra in unproven if extra in harmless]:
             yield draft.without_extras(group, why)
+    if own := [part for part in draft.parts if part.path in draft.prompt and part.kind in _kinds_in(message)]:
+        raise UnsendablePrompt(_which(own[0]) if len(own) == 1 else "one of its attachments")
+    # A gateway's passing fault must not cost the conversation anything, so the same request is tried again first.
+    yield from [Repaired(at=0, why=why)] * (_RESENDS if draft.removable else 0)
     new = [part for part in draft.removable if _is_new(part, draft)]
     yield from (draft.without_parts(group, why) for group in _each_then_all(_likeliest_first(new)))
     if draft.has_thinking():
@@ -143,7 +149,13 @@ def _guesses(draft: Draft, unproven: list[Extra], why: str) -> Iterator[Repaired
     old = [part for part in draft.removable if not _is_new(part, draft)]
     yield draft.without_parts([part for part in old if part.kind in MEDIA], why)
     yield from (draft.without_parts(group, why) for group in _each_then_all(_likeliest_first(old)))
-    yield draft.without_parts(draft.removable, "the API refused it")
+    yield (everything := draft.without_parts(draft.removable, "the API refused it"))
+    if everything and unproven:  # An extra and a block may both be refused, in the same words.
+        yield replace(everything, without=unproven, thinking_from=0)
+
+
+def _kinds_in(message: str) -> list[str]:
+    return [kind for kind, words in _KINDS_BY_WORD.items() if re.search(words, message, re.IGNORECASE)]
 
 
 def _named_blocks(message: str, draft: Draft) -> list[Part]:

@@ -6,6 +6,8 @@ from goppi.core.history import History
 from goppi.core.replies import SERVER_CALLS, THINKING
 from goppi.core.values import Content, Json, encode, text_block, uncited
 
+_NOT_DECODED: Json = {"role": "user", "content": []}
+
 
 class Conversation:
     def __init__(self) -> None:
@@ -80,8 +82,13 @@ class Conversation:
         self.history = self.history.without(lambda block: block["type"] in THINKING or block.get("id") in ids)
 
     def repair(self, accepted: list[Repaired]) -> set[str]:
-        """Make these repairs for good, and return the ids of the server calls that are left."""
-        messages = self.history.messages()
+        """Make these repairs for good, and return the ids of the server calls that they remove."""
+        # Most repairs touch only the newest message, and decoding the rest each time would take quadratic time.
+        skipped = self.history.count - 1
+        if any(repairs.first_changed(repair) < skipped for repair in accepted) or self.history.last_role != "user":
+            skipped = 0
+        messages = [_NOT_DECODED] * skipped + [self.history.last_message()] if skipped else self.history.messages()
+        server_calls = _server_calls(messages[skipped:])
         for repair in accepted:
             # A compaction states the task again, and must not bring back what was refused.
             for edit in repair.edits:
@@ -89,9 +96,12 @@ class Conversation:
                     old = repairs.block_at(messages, edit.path)
                     self.task = [edit.block if block == old else block for block in self.task]
             messages = repairs.applied(messages, [repair])
-        self.history = History(messages)
-        self.has_server_summary &= messages[0]["content"][0]["type"] == "compaction"
-        return {block["id"] for message in messages for block in message["content"] if block["type"] in SERVER_CALLS}
+        if skipped:
+            self.history.replace_last(messages[-1]["content"])
+        else:
+            self.history = History(messages)
+            self.has_server_summary &= messages[0]["content"][0]["type"] == "compaction"
+        return server_calls - _server_calls(messages[skipped:])
 
     def unbind(self) -> None:
         """For another model or other tools: leave nothing that only the earlier ones can read."""
@@ -135,6 +145,10 @@ class Conversation:
         self._unmeasured = self._carried + sum(sizes.blocks_bound(message["content"]) for message in opening)
         self._unmeasured_tools += sum(sizes.references(result["content"]) for result in _results(kept))
         self.size = self.first_size = None
+
+
+def _server_calls(messages: list[Json]) -> set[str]:
+    return {block["id"] for message in messages for block in message["content"] if block["type"] in SERVER_CALLS}
 
 
 def _results(messages: list[Json], kind: str = "tool_result") -> list[Json]:

@@ -92,7 +92,7 @@ class Refusal(Struct, frozen=True):
 
 
 class Edit(Struct, frozen=True):
-    """`path` is a message, a block of it, and perhaps a block inside that result. One past the end adds a block."""
+    """`path` is a message, a block of it, and perhaps a block inside that result. One past the end adds to it."""
 
     path: tuple[int, ...]
     block: Json

@@ -45,6 +45,15 @@ class History:
             del self._pieces[:count]
         return size
 
+    def last_message(self) -> Json:
+        message: Json = decode(b"".join(self._pieces[-2:]).removeprefix(b","))
+        return message
+
+    def replace_last(self, blocks: list[Json]) -> None:
+        old = self._pieces[-2]
+        self._pieces[-2] = old[: old.index(b"[")] + encode(blocks)[:-2]
+        self._loose_bytes += len(self._pieces[-2]) - len(old)
+
     def parts(
         self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False, marks_newest: bool = True
     ) -> list[bytes]:

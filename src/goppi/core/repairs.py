@@ -16,6 +16,16 @@ def changes_history(repair: Repaired) -> bool:
     return bool(repair.edits) or repair.thinking_from is not None
 
 
+def is_a_change(repair: Repaired) -> bool:
+    return bool(repair.without) or changes_history(repair)
+
+
+def first_changed(repair: Repaired) -> float:
+    """The position of the first message that it changes; infinity if it changes none."""
+    starts = [edit.path[0] for edit in repair.edits] + ([] if repair.thinking_from is None else [repair.thinking_from])
+    return min(starts, default=float("inf"))
+
+
 def described(repair: Repaired) -> str:
     changes = [f"left out {' and '.join(repair.without)}"] if repair.without else []
     if repair.edits:
@@ -34,7 +44,7 @@ def block_at(messages: list[Json], path: tuple[int, ...]) -> Json | None:
 
 
 def applied(messages: list[Json], repairs: Iterable[Repaired]) -> list[Json]:
-    """The number of messages stays the same. Neither `messages` nor the repairs are changed."""
+    """No message is removed, so their positions stay the same. Neither `messages` nor the repairs are changed."""
     conversation: Json = {"content": messages}
     for repair in repairs:
         for edit in repair.edits:
@@ -50,6 +60,8 @@ def applied(messages: list[Json], repairs: Iterable[Repaired]) -> list[Json]:
 
 def _with(holder: Json, path: tuple[int, ...], block: Json) -> Json:
     index, content = path[0], holder["content"]
+    if path[1:] and index == len(content):
+        return holder | {"content": [*content, {"role": "user", "content": [block]}]}
     new = _with(content[index], path[1:], block) if path[1:] else block
     return holder | {"content": [*content[:index], new, *content[index + 1 :]]}
 

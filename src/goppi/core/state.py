@@ -296,8 +296,7 @@ class State:
             self.reply = None
 
     def _repaired(self, entry: e.Repaired) -> None:
-        is_a_change = entry.without or repairs.changes_history(entry)
-        self.on_trial = self.on_trial[: entry.keeps] + ([entry] if is_a_change else [])
+        self.on_trial = self.on_trial[: entry.keeps] + ([entry] if repairs.is_a_change(entry) else [])
 
     def _keep_repairs(self) -> None:
         if not self.on_trial:
@@ -307,7 +306,7 @@ class State:
             self.container = None
         self.without = without - {"container"}
         if any(map(repairs.changes_history, self.on_trial)):
-            self.server_calls &= self.conversation.repair(self.on_trial)
+            self.server_calls -= self.conversation.repair(self.on_trial)
         self.cache.forget()
         self.repairs += self.on_trial
         self.on_trial = []

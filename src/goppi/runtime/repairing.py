@@ -1,5 +1,6 @@
 """Keeping a run's requests acceptable: by repairs before they are sent, and by others once one is refused."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from goppi.runtime.threads import in_thread
 
 MOST_ATTEMPTS = 40  # Refused requests for one turn.
 _HURRIED_AFTER = 20
+_LONGEST_PAUSE = 3  # Before an unchanged request is sent again, in units of the first delay of a retry.
 _SERVER_ERRORS = 3  # In a row, before the container is suspected.
 _REFUSAL_STATUSES = {
     "invalid_request_error": 400,
@@ -36,7 +38,7 @@ class Repairing:
         self._forget_refusals()
 
     def _forget_refusals(self) -> None:
-        self._attempts = 0
+        self._attempts = self._resends = 0
         self._foreseen = len(self.scope.state.on_trial)  # Those that stay whatever becomes of the others.
         self._search: tuple[object, int, Iterator[Repaired]] | None = None  # A cause, its `keeps`, and what is left.
         self._given_up: set[object] = set()
@@ -84,6 +86,9 @@ class Repairing:
         if repair:
             self._lessons[keeps] = refusal
             self._record(repair, keeps)
+            if not repairs.is_a_change(repair) and self.scope.retries.seconds:
+                self._resends += 1
+                await asyncio.sleep(self.scope.retries.first_delay * min(self._resends, _LONGEST_PAUSE))
             return True
         self._given_up.add(cause)
         self._search = None
@@ -122,7 +127,7 @@ class Repairing:
             refusal = self._lessons.get(position)
             if refusal and (lasting := [extra for extra in repair.without if extra != "container"]):
                 if subject := extras.subject_of(refusal.message, scope.template.setup.model, scope.template.digest):
-                    extras.remember(scope.transport.account, subject, lasting)
+                    extras.remember(scope.transport.account, subject, lasting, refusal.message)
                 log.warning("The API refused %s, so goppi goes on without: %s", " and ".join(lasting), repair.why)
         self._forget_refusals()
 
@@ -178,11 +183,9 @@ class Repairing:
             messages.append({"role": "user", "content": unsent})
         position = conversation.history.count if conversation.task_position is None else conversation.task_position
         blocks = messages[position]["content"] if position < len(messages) else []
-        # Once the model has seen an attachment, it can go on without it.
-        kept = [block for block in conversation.task if block["type"] == "text" or not state.turns]
         messages = repairs.applied(messages, state.on_trial)[: compacts or None]
         return Draft(
             messages=messages,
             accepted=conversation.accepted,
-            prompt=frozenset((position, index) for index, block in enumerate(blocks) if block in kept),
+            prompt=frozenset((position, index) for index, block in enumerate(blocks) if block in conversation.task),
         )
