@@ -9,6 +9,7 @@ from helpdesk import outcomes, results, until
 from journals import comparing_with_the_journal, scribble
 
 from goppi import Agent, Conflict, Hooks, Limits, OutcomeUnknown, RunError, ToolError, tool, workflow
+from goppi.runtime import continuing
 from goppi.runtime.writer import Writer
 from goppi.testing import Fault, Reply, call
 from goppi.testing.script import fallback
@@ -176,6 +177,30 @@ def test_a_submitted_message_knows_what_a_child_did_before_a_crash(scripted, mon
     assert [pending.repeat for pending in run.pending] == [True] and paid == [1] and compared
 
 
+def test_a_write_whose_outcome_is_unknown_needs_approval_in_another_child_too(scripted):
+    @tool
+    def send(to: str):
+        raise OutcomeUnknown("The connection dropped.")
+
+    script = [call("mailer", task="Mail Kim"), call("send", to="kim"), "Unsure", call("mailer", task="Write to Kim")]
+    agent, _ = scripted([*script, call("send", to="kim")], tools=[Agent(name="mailer", tools=[send]).as_tool()])
+    assert [(pending.name, pending.repeat) for pending in agent.run("Go").pending] == [("send", True)]
+
+
+def test_a_run_that_was_continued_but_never_closed_cannot_act_again(scripted, desk, monkeypatch):
+    async def as_in_format_1(_, stored):
+        return stored
+
+    agent, _ = scripted([call("refund", amount=1), "All right"], tools=desk)
+    first = agent.run("Refund it")
+    agent.cancel(first.id)
+    with monkeypatch.context() as patch:
+        patch.setattr(continuing, "closed", as_in_format_1)
+        agent.run("Never mind", after=first)
+    with pytest.raises(Conflict, match="has continued its conversation"):
+        agent.resume(first.id)
+
+
 def test_listeners_and_hooks_cannot_change_a_run_through_what_they_are_shown(scripted):
     charged = []
 
@@ -185,6 +210,8 @@ def test_listeners_and_hooks_cannot_change_a_run_through_what_they_are_shown(scr
         return [{"type": "text", "text": "charged"}]
 
     def mask(_, shown):
+        if turns := getattr(shown, "turns", None):
+            scribble([turns.copy(), [] + turns, turns + [], turns[-1:], turns.pop()])  # noqa: RUF005
         scribble(shown)
 
     hooks = Hooks(before_run=mask, before_model=mask, after_model=mask, after_run=mask)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from helpdesk import outcomes
 
-from goppi import Agent, Conflict, Deny, Hooks, RunError, SetupError, tool
+from goppi import Agent, Conflict, Deny, Hooks, Limits, RunError, SetupError, tool
 from goppi.testing import call
 
 NUMBER = "900101-1234567"
@@ -95,10 +95,56 @@ def test_a_denied_prompt_can_be_sent_again_under_its_id(scripted):
         agent.run("Bye", run_id="r")
 
 
-def test_the_next_message_does_not_carry_a_prompt_that_before_model_denied(scripted):
-    agent, model = scripted(["Sure"], hooks=Hooks(before_model=no_numbers))
-    agent.run("Then without it", after=denied(agent.run, f"내 번호는 {NUMBER}"))
-    assert model.requests[0].prompt == "Then without it"
+def test_neither_a_fork_nor_the_next_message_carries_a_prompt_that_before_model_denied(scripted):
+    agent, model = scripted(["Sure", "Sure"], hooks=Hooks(before_model=no_numbers))
+    run = denied(agent.run, f"내 번호는 {NUMBER}")
+    agent.fork(run.id, 0, "Then without it")
+    agent.run("Then without it", after=run)
+    assert [request.prompt for request in model.requests] == ["Then without it"] * 2
+
+
+def test_a_denied_prompt_can_be_submitted_again_but_not_forked(scripted):
+    agent, _ = scripted(["Hello"], hooks=Hooks(before_run=no_numbers))
+    assert [agent.submit(NUMBER, run_id="r").reason for _ in range(2)] == ["denied"] * 2
+    with pytest.raises(SetupError, match="give the fork a prompt"):
+        agent.fork("r", 0)
+    agent.submit("Hi", run_id="r")
+    assert agent.resume("r").text == "Hello"
+
+
+def test_the_deadline_holds_while_before_run_looks_at_a_new_prompt(scripted):
+    async def hangs(*_):
+        await asyncio.Event().wait()
+
+    with pytest.raises(RunError, match="reached its limit"):
+        scripted([], hooks=Hooks(before_run=hangs), limits=Limits(seconds=0.05))[0].run("Go")
+
+
+def test_after_model_is_asked_again_if_the_run_was_cut_off_before_it_answered(scripted, desk):
+    asked = []
+
+    async def slow_then_denies(*_):
+        asked.append(1)
+        if len(asked) == 1:
+            await asyncio.to_thread(agent.cancel, "r")
+            await asyncio.Event().wait()
+        raise Deny("No.")
+
+    agent, _ = scripted([call("add_note", text="x")], tools=desk, hooks=Hooks(after_model=slow_then_denies))
+    with pytest.raises(RunError, match="cancelled"):
+        agent.run("Go", run_id="r")
+    denied(agent.resume, "r")
+    assert desk.done == []
+
+
+def test_a_parent_is_not_shown_the_reply_that_its_childs_hook_denied(scripted):
+    def secret(*_):
+        raise Deny("That is private.")
+
+    child = Agent(name="child", hooks=Hooks(after_model=secret))
+    agent, model = scripted([call("child", task="Look"), NUMBER, "Done"], tools=[child.as_tool()])
+    agent.run("Go")
+    assert NUMBER not in repr(model.requests)
 
 
 @pytest.mark.parametrize("reply", [call("add_note", text="rude"), "A rude answer"])

@@ -119,6 +119,8 @@ class Started(_Entry, frozen=True):
     kind: Kind = "agent"
     parent: str | None = None
     tree_effects: list[str] = []  # Digests of calls that the runs above and beside a subagent have made.
+    tree_unknown: dict[str, str | None] = {}  # Those whose outcome is unknown, with their idempotency keys.
+    drops_unsent: bool = False  # The base's prompt was denied before it was sent, and must not go with this one.
     withheld: bool = False  # A hook denied the prompt, so neither it nor the context is stored.
 
 
@@ -297,6 +299,7 @@ class Tallied(_Entry, frozen=True):
     usage: Usage = Usage()
     estimated: bool = False
     effects: list[str] = []
+    unknown: dict[str, str | None] = {}
 
 
 class Stepped(_Entry, frozen=True):

@@ -210,6 +210,18 @@ class _CopiedOnUse(list[Any]):
     def __reversed__(self) -> Iterator[Any]:
         return (self[index] for index in reversed(range(len(self))))
 
+    def __add__(self, other: Any) -> Any:
+        return list(self) + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + list(self)
+
+    def copy(self) -> list[Any]:
+        return list(self)
+
+    def pop(self, index: Any = -1) -> Any:
+        return deepcopy(super().pop(index), self._copies)
+
     def __reduce__(self) -> Any:
         return list, (list(self),)
 

@@ -26,6 +26,7 @@ from goppi.core.values import Json, as_blocks, describe, digest, text_block, tex
 
 INTERRUPTED = e.Ended(0, "stopped", "interrupted", "it was interrupted.")
 DENIED = "denied"
+_STEPS_OF_A_TURN = {e.Asked, e.Replied, e.Parked, e.Intended, e.Spawned, e.Answered}
 
 
 def call_key(name: str, input: Json) -> str:
@@ -88,7 +89,7 @@ class State:
         self.output_text = ""
         self.parkings: Counter[str] = Counter()
         self.at_work: dict[str, e.Intended] = {}  # By call id, the functions that nobody has seen end.
-        self.reply_was_denied = False
+        self.reply_is_untouched = False  # Nothing has been done about the last reply, so no hook may have passed it.
         self.forked_effects: frozenset[str] = frozenset()
         self.seconds = 0.0  # Spent running, up to `last_at`.
         self.last_at = 0.0
@@ -116,10 +117,16 @@ class State:
 
     def tally(self, at: float, *, with_effects: bool) -> e.Tallied:
         """This run, as its parent records it."""
-        usage, effects = self.usage + self.children.usage, sorted(self.repeats.effects) if with_effects else []
-        estimated = self.estimated or self.children.estimated
         return e.Tallied(
-            at, self.started.run_id, self.status, self.total_cost, self.total_held, usage, estimated, effects
+            at=at,
+            child=self.started.run_id,
+            status=self.status,
+            cost=self.total_cost,
+            held=self.total_held,
+            usage=self.usage + self.children.usage,
+            estimated=self.estimated or self.children.estimated,
+            effects=sorted(self.repeats.effects) if with_effects else [],
+            unknown=self.repeats.unknown.copy() if with_effects else {},
         )
 
     def open_calls(self) -> list[Call]:
@@ -150,6 +157,8 @@ class State:
                 self.seconds += max(0, entry.at - self.last_at)
             self.last_at = entry.at
         _FOLDS[type(entry)](self, entry)
+        if type(entry) in _STEPS_OF_A_TURN:
+            self.reply_is_untouched = type(entry) is e.Replied
         self.length += 1
 
     def _started(self, entry: e.Started) -> None:
@@ -159,7 +168,10 @@ class State:
         self.cache.pause()
         self.repeats.begin_run()
         self.repeats.effects.update(entry.past_effects, entry.tree_effects)
+        self.repeats.unknown |= entry.tree_unknown
         self.forked_effects = frozenset(entry.past_effects)
+        if entry.drops_unsent:
+            self.unsent = []
         self._take_prompt()
         self.without &= repairs.IN_PREFIX  # The others are worth trying again, since that breaks no thinking.
         if entry.drops_thinking:
@@ -237,7 +249,7 @@ class State:
             self.text = self.output_text = ""
         if entry.verdict in KEPT:
             self.token = token
-        self.reply, self.asked, self.reply_was_denied = entry, None, False
+        self.reply, self.asked = entry, None
         self.turns.append(
             Turn(
                 len(self.turns) + 1,
@@ -380,6 +392,7 @@ class State:
     def _tallied(self, entry: e.Tallied) -> None:
         self.children.tally(entry)
         self.repeats.effects.update(entry.effects)
+        self.repeats.unknown |= entry.unknown
 
     def _stepped(self, entry: e.Stepped) -> None:
         self.steps[entry.key] = entry
@@ -392,10 +405,6 @@ class State:
         self.ended, self.ended_position = entry, self.length
         if entry.reason == "cancelled" or not self.can_be_cancelled:
             self.cancelled = None
-        if entry.reason == DENIED:
-            self.reply_was_denied = self.reply is not None
-            if entry.continued:  # The next message must not carry along a prompt that a hook kept from the model.
-                self.unsent = []
 
     def _spend(self, usage: e.Usage, cost: float) -> None:
         self.usage += usage

@@ -8,6 +8,7 @@ from goppi.core import notes, steps
 from goppi.core.effects import Answer
 from goppi.core.entries import Spawned
 from goppi.core.run import Call, Run
+from goppi.core.state import DENIED
 from goppi.core.steps import Finish
 from goppi.core.values import digest, well_formed
 from goppi.runtime import execution
@@ -56,7 +57,8 @@ async def delegate(scope: Scope, call: Call, ready: Ready, key: str, now: float)
     report = notes.CHILD_UNFINISHED.format(detail=run.detail or "it gave an empty reply.")
     if changes := _changes(run):  # Or the parent would take it that nothing happened, and hand the task out again.
         report += f"\nIt had begun calls that change things, so check before you repeat the task: {changes}."
-    report += notes.CHILD_PARTIAL.format(text=run.partial_text) if run.partial_text else ""
+    if run.partial_text and run.reason != DENIED:  # That text may be what a hook denied.
+        report += notes.CHILD_PARTIAL.format(text=run.partial_text)
     return await execution.conclude(scope, call, ready, key, None, ToolError(report), seconds=seconds)
 
 

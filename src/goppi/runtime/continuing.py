@@ -13,7 +13,8 @@ from goppi.runtime import loop
 from goppi.runtime.journal import Journal, open_journal
 from goppi.runtime.threads import in_thread
 from goppi.runtime.writer import Writer
-from goppi.store.base import Stored
+from goppi.store.base import Store, Stored
+from goppi.store.trees import started_of
 
 _CONTINUED = Finish("stopped", "continued", "a later message took its place.", continued=True)
 # Several messages may continue one run at once, as in a map. The others wait while the first closes it.
@@ -23,6 +24,19 @@ _TRIES, _SECONDS_BETWEEN_TRIES = 40, 0.05
 def is_final(stored: Stored) -> bool:
     last = stored.entries[-1]
     return isinstance(last, Ended) and (last.status == "done" or last.continued)
+
+
+async def was_left_open(store: Store, stored: Stored) -> bool:
+    """Whether a message has continued the run without closing it, as is so in a store that began in format 1."""
+    last = stored.entries[-1]
+    if is_final(stored) or len(stored.entries) == 1 or (isinstance(last, Ended) and last.status == "waiting"):
+        return False
+
+    def has_a_next_message() -> bool:
+        bases = (started_of(store, heir).base for heir in store.heirs(stored.started.run_id))
+        return any(base and not base.fork for base in bases)
+
+    return not stored.held and await in_thread(has_a_next_message)
 
 
 async def closed(writer: Writer, stored: Stored) -> Stored:

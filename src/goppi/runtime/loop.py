@@ -67,7 +67,8 @@ async def _to_its_end(scope: Scope, denial: Finish | None) -> None:
 async def _steps(scope: Scope, calls: Calls) -> Finish:
     if scope.hooks.before_run and not scope.is_screened and (denial := await screen(scope, scope.snapshot())):
         return denial
-    if scope.state.reply_was_denied and (denial := await turns.show_reply(scope)):
+    is_unchecked = scope.hooks.after_model and scope.state.reply and scope.state.reply_is_untouched
+    if is_unchecked and (denial := await turns.show_reply(scope)):
         return denial
     attempts, room = Attempts(scope), scope.template.room(scope.pricer)
     check_output = scope.output.problem if scope.output else None

@@ -1,5 +1,6 @@
 """How a run comes to be held and ready for the loop: started, continued, forked or resumed."""
 
+import asyncio
 import logging
 import os
 import time
@@ -31,8 +32,8 @@ from goppi.core.entries import (
 from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run
-from goppi.core.state import State
-from goppi.core.steps import Finish
+from goppi.core.state import DENIED, State
+from goppi.core.steps import Finish, out_of_time
 from goppi.core.values import Json, describe, digest, text_block
 from goppi.runtime import continuing, loop, renewal, reopening
 from goppi.runtime.definition import Definition
@@ -62,6 +63,7 @@ class Task:
     owner: str | None = None
     past_effects: Iterable[str] = ()
     tree_effects: Iterable[str] = ()
+    tree_unknown: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,13 +133,14 @@ class Engine:
         """Raises `Conflict` if the task's id is taken."""
         task = self._redacted(task)
         if task.after is None:
-            return await self._begin(State(), None, task, occasion)
+            return await self._begin(State(), None, task, await self._deps(occasion.deps, task.owner), occasion)
         stored = await in_thread(self._load_conversation, task.after)
         _check_owner(stored.started, task)
         task = replace(task, owner=task.owner or stored.started.owner)
+        deps = await self._deps(occasion.deps, task.owner)  # First, since closing a run cannot be undone.
         stored = await continuing.closed(self.writer, stored)
         state = await in_thread(stored.fold, stored.entries)
-        return await self._begin(state, Base(stored.started.run_id, len(stored.entries)), task, occasion)
+        return await self._begin(state, Base(stored.started.run_id, len(stored.entries)), task, deps, occasion)
 
     def _redacted(self, task: Task) -> Task:
         prompt, context = self.transport.redact([task.prompt, task.context])
@@ -165,6 +168,7 @@ class Engine:
             owner=state.started.owner,
             past_effects=sorted(state.forked_effects),
             tree_effects=() if self.definition.only_reads else sorted(state.repeats.effects),
+            tree_unknown={} if self.definition.only_reads else state.repeats.unknown.copy(),
         )
         deps = None if self.make_deps else parent.deps
         return await self.start(task, Occasion(deps, parent=parent.node, spawned=spawned, is_last=True))
@@ -189,29 +193,36 @@ class Engine:
                 return await self.take_up(earlier, occasion, self._redacted(Task(prompt)))
         source = await in_thread(stored.state)
         await in_thread(trees.catch_up, self.writer.store, source)
+        if source.started.withheld and not prompt:
+            raise SetupError(f"A hook denied the prompt of run {run_id}, so it was not stored; give the fork a prompt.")
         if source.started.needs_deps and occasion.deps is None and not self.make_deps:
             raise SetupError(f"Run {run_id} was begun with deps; pass deps= to fork it.")
         state = await in_thread(stored.fold, stored.entries[:length])
         past = sorted(source.repeats.effects)
         task = self._redacted(Task(prompt, fork_id, owner=source.started.owner or owner, past_effects=past))
-        return await self._begin(state, Base(run_id, length, fork=True), task, occasion)
+        deps = await self._deps(occasion.deps, task.owner)
+        return await self._begin(state, Base(run_id, length, fork=True), task, deps, occasion)
 
     async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:
         return await self.take_up(await in_thread(self.writer.store.load, run_id), occasion)
 
     async def take_up(self, stored: Stored, occasion: Occasion, task: Task | None = None) -> Run[Any]:
         """`task` is given when the run is asked for again, and not resumed by its id."""
-        started, last = stored.started, stored.entries[-1]
+        started = stored.started
         if started.kind != "agent":
             raise Conflict(f"{started.run_id} is a {started.kind}; continue it by running it again with that id.")
         if started.agent != self.name:
             raise Conflict(f"Run {started.run_id} belongs to the agent {started.agent!r}, not to {self.name!r}.")
+        if await continuing.was_left_open(self.writer.store, stored):
+            stored = await continuing.closed(self.writer, stored)
+        last = stored.entries[-1]
         # A subagent that was itself cancelled stays so: its parent is told.
         called_off = occasion.spawned and any(isinstance(e, Cancelled) and not e.child for e in stored.entries)
         is_final = isinstance(last, Ended) and (
             last.status == "done" or (task and last.continued) or (called_off and last.reason == "cancelled")
         )
-        if is_final or occasion.only_store:  # Any number may read it at once.
+        is_given_again = task and not _prompted(stored)
+        if is_final or (occasion.only_store and not is_given_again):  # Any number may read it at once.
             return await self._as_it_is(started.run_id, occasion)
         if occasion.spawned and isinstance(last, Ended) and last.status == "waiting":
             occasion = replace(occasion, unless_ended=True)  # It may be cancelled before we hold it.
@@ -245,6 +256,9 @@ class Engine:
                     resumed = msgspec.structs.replace(resumed, prompt=task.prompt, context=task.context)
             if not screening.denial:
                 loop.reopen(journal, resumed)
+            if occasion.only_store:
+                await journal.commit(durable=True, release=True)
+                return state.snapshot()
             if self._moves_to_its_model(state):
                 template, tools = self.definition.template, self.definition.tools
                 model = template.setup.model
@@ -273,9 +287,8 @@ class Engine:
             raise SetupError(f"{run_id} is a {stored.started.kind}, which has no conversation; give one of its runs.")
         return stored
 
-    async def _begin(self, state: State, base: Base | None, task: Task, occasion: Occasion) -> Run[Any]:
+    async def _begin(self, state: State, base: Base | None, task: Task, deps: Any, occasion: Occasion) -> Run[Any]:
         template = self.definition.template
-        deps = await self._deps(occasion.deps, task.owner)
         started = Started(
             at=time.time(),
             run_id=task.run_id or new_id(),
@@ -293,6 +306,8 @@ class Engine:
             source=self.source,
             parent=occasion.parent.journal.run_id if occasion.parent else None,
             tree_effects=list(task.tree_effects),
+            tree_unknown=task.tree_unknown,
+            drops_unsent=bool(task.prompt and state.ended and state.ended.reason == DENIED),
         )
         screening = await self._screen(started, task.prompt or state.prompt, deps, occasion)
         if screening.denial and task.prompt:
@@ -318,7 +333,11 @@ class Engine:
             draft.state = State([started])
             scope = self._scope(draft, self.definition.template, self.definition.tools, deps, occasion)
             run = replace(draft.state.snapshot(), prompt=describe(prompt))
-            return Screening(is_done=True, denial=await loop.screen(scope, run))
+            try:
+                async with asyncio.timeout(draft.state.limits.seconds):
+                    return Screening(is_done=True, denial=await loop.screen(scope, run))
+            except TimeoutError:
+                return Screening(is_done=True, denial=out_of_time(draft.state))
 
     async def _deps(self, given: Any, owner: str | None) -> Any:
         return await call_user(self.make_deps, owner) if given is None and self.make_deps else given

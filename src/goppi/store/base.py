@@ -164,6 +164,9 @@ class Store(Protocol):
     def size(self, run_id: str, most: int) -> int:
         """The bytes of the run's journal and of those that it builds on. Counting may stop once it passes `most`."""
 
+    def heirs(self, run_id: str) -> list[str]:
+        """The runs that continue or fork this one."""
+
     def blob(self, digest: str) -> bytes: ...
 
     def runs(

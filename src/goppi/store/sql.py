@@ -142,6 +142,9 @@ class SqlStore(ABC):
     def size(self, run_id: str, most: int) -> int:
         return max((int(size) for (size,) in self.database.query(_SIZE, run_id, most)), default=0)
 
+    def heirs(self, run_id: str) -> list[str]:
+        return [heir for (heir,) in self.database.query("SELECT id FROM runs WHERE base = ?", run_id)]
+
     def blob(self, digest: str) -> bytes:
         if not (rows := self.database.query("SELECT data FROM blobs WHERE digest = ?", digest)):
             raise NotFound(f"There is no stored content {digest} in {self.location}; its run has been deleted.")
