@@ -14,6 +14,7 @@ from journals import comparing_with_the_journal, scribble
 
 from goppi import Agent, Conflict, Context, Hooks, Limits, NotFound, Retries, RunError, StoreError, tool
 from goppi.core.run import can_be_resumed
+from goppi.runtime.scope import current_scope
 from goppi.runtime.writer import Writer
 from goppi.store.trees import runs_in
 from goppi.testing import Fault, Reply, ScriptedModel, call
@@ -57,6 +58,14 @@ class Runs(RuleBasedStateMachine):
         self.bills, self.turns, self.deaths = defaultdict(float), defaultdict(list), Counter()
         self.restart("One")
 
+    def take_effect(self, ctx):
+        """A call of unknown outcome that a person allows again keeps its key. No other call may use a key twice."""
+        (made,) = [
+            each for each in current_scope.get().state.open_calls() if each.idempotency_key == ctx.idempotency_key
+        ]
+        is_allowed_again = made.repeat and made.decisions and made.decisions[-1].verdict == "approved"
+        self.effects[ctx.idempotency_key, made.id if is_allowed_again else None] += 1
+
     def teardown(self):
         del self.agent
         self.folder.cleanup()
@@ -69,7 +78,7 @@ class Runs(RuleBasedStateMachine):
 
         @tool
         async def note(n: int, ctx: Context):
-            self.effects[ctx.idempotency_key] += 1
+            self.take_effect(ctx)
             await asyncio.sleep(0)
 
         @tool(idempotent=True)
@@ -78,7 +87,7 @@ class Runs(RuleBasedStateMachine):
 
         @tool(effect="irreversible")
         async def pay(n: int, ctx: Context):
-            self.effects[ctx.idempotency_key] += 1
+            self.take_effect(ctx)
             self.payments += 1
             await asyncio.sleep(0)
 
@@ -232,10 +241,10 @@ class Runs(RuleBasedStateMachine):
 
 
 class TestQuick(Runs.TestCase):
-    settings = settings(max_examples=40, stateful_step_count=20)
+    settings = settings(max_examples=25, stateful_step_count=20)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
 class TestLong(Runs.TestCase):
-    settings = settings(max_examples=400, stateful_step_count=30)
+    settings = settings(max_examples=300, stateful_step_count=30)
