@@ -143,6 +143,8 @@ class State:
 
     def next_without(self) -> frozenset[e.Extra]:
         """The extras that the next request goes without."""
+        if not self.on_trial:
+            return self.without
         return self.without.union(*(repair.without for repair in self.on_trial))
 
     def next_history(self) -> History:
