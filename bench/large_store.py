@@ -20,10 +20,10 @@ from msgspec.structs import replace
 
 from bench import report
 from goppi import Agent, tool
-from goppi.core.charges import DAY, Charge, charges
 from goppi.core.entries import Ended, Entry, Replied
 from goppi.core.values import encode, text_block
 from goppi.store.base import Append, Store, Stored
+from goppi.store.charges import DAY, Charge, charges
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel, call
 
@@ -69,7 +69,11 @@ def build(path: str | os.PathLike[str], runs: int) -> Store:
         prompt = f"Handle ticket {number + 1_000_000}{' about 고삐' if rare else ''}"
         agent, owner = ("rare", "rare") if rare else (AGENTS[number % len(AGENTS)], f"customer-{number % (runs // 10)}")
         started = replace(stored.started, at=at, run_id=run_id, agent=agent, owner=owner, prompt=[text_block(prompt)])
-        ended = Ended(at, "failed", "error", "the server failed.") if rare else Ended(at, "done")
+        ended = (
+            Ended(at=at, status="failed", reason="error", detail="the server failed.")
+            if rare
+            else Ended(at=at, status="done")
+        )
         entries: list[Entry] = [started, *(replace(entry, at=at) for entry in stored.entries[1:-1]), ended]
         turns = sum(isinstance(entry, Replied) for entry in entries)
         totals = ended.status, ended.reason, turns, sum(charge.cost for charge in charged)

@@ -124,7 +124,7 @@ def _finished(store: Store, run_id: str) -> Iterator[Span]:
                 yield from _finished(store, child)
             return
         spans, found = Spans(store, stored), stretches(stored.entries)
-        yield from map(spans.of, found[:-1] if stored.held and found and not found[-1].ended else found)
+        yield from map(spans.of, found[:-1] if stored.is_claimed and found and not found[-1].ended else found)
 
 
 def _emit(tracer: trace.Tracer, span: Span, parent: context.Context, *, content: bool) -> Iterator[None]:

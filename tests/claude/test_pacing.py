@@ -11,7 +11,7 @@ from goppi.claude.allowance import Reading
 from goppi.claude.pacing import pacer_for
 from goppi.claude.transport import connect
 from goppi.testing import Clock, Fault, RateLimits, Reply, ScriptedModel, call
-from goppi.testing.rules import Refused
+from goppi.testing.refusals import Refused
 
 
 @tool(effect="read")

@@ -17,6 +17,7 @@ from goppi.claude.stream import Reader
 from goppi.core import sizes
 from goppi.core.values import as_blocks, encode
 from goppi.testing import rules
+from goppi.testing.refusals import Refused
 from goppi.testing.sse import stream_events
 
 FOLDER = os.environ.get("GOPPI_RECORDINGS")
@@ -130,7 +131,7 @@ def test_the_stand_in_accepts_the_histories_that_the_api_did(accepted):
         try:
             rules.check_history(request, lookup(request["model"]))
             rules.check_tools(request, lookup(request["model"]))
-        except rules.Refused as refusal:
+        except Refused as refusal:
             # The API let an id recur in a later reply. Others report a 400 for that, so the stand-in stays stricter.
             assert name.startswith("cross-provider-gemini") and "ids must be unique" in str(refusal), name
 
@@ -143,6 +144,6 @@ def test_the_stand_in_refuses_the_histories_and_efforts_that_the_api_did(exchang
     ]
     assert refused
     for request in refused:
-        with pytest.raises(rules.Refused, match=r"effort|unexpected `tool_use_id`"):
+        with pytest.raises(Refused, match=r"effort|unexpected `tool_use_id`"):
             rules.check_history(request, lookup(request["model"]))
             rules.check_parameters(request, [], lookup(request["model"]))

@@ -102,8 +102,8 @@ def test_a_stream_that_goes_silent_is_given_up(way):
 
 @pytest.mark.parametrize("way", ["aiohttp", "sdk", "bedrock"])
 def test_a_body_left_open_after_message_stop_does_not_hold_the_run(way, monkeypatch):
-    monkeypatch.setattr("goppi.claude.http.LINGER_SECONDS", 0.01)
-    monkeypatch.setattr("goppi.claude.sdk.LINGER_SECONDS", 0.01)
+    monkeypatch.setattr("goppi.claude.transport.LINGER_SECONDS", 0.01)
+    monkeypatch.setattr("goppi.claude.transport.LINGER_SECONDS", 0.01)
     assert play(way, ["ok"], server={"hold_open": True}, limits=Limits(seconds=60)).run.text == "ok"
 
 
@@ -139,7 +139,7 @@ def test_a_closed_port_costs_nothing(way):
         unheard.bind(("127.0.0.1", 0))
         run, _ = run_at(way, f"http://127.0.0.1:{unheard.getsockname()[1]}", retries=Retries(1e-9, 0.001))
     assert run.reason == "connection"
-    assert [(attempt.cost, attempt.held) for attempt in run.broken_attempts] == [(0, 0)] * 3
+    assert [(attempt.cost, attempt.unconfirmed) for attempt in run.broken_attempts] == [(0, 0)] * 3
 
 
 @every_way
@@ -255,7 +255,7 @@ def test_a_proxy_that_refuses_the_tunnel_is_final_and_sees_no_key(way, monkeypat
         with running(proxy):
             run, _ = run_at(way, f"https://127.0.0.1:{unheard.getsockname()[1]}")
     assert "407" in run.detail and "hunter2" not in run.detail
-    assert len(proxy.heads) == 1 and KEY not in proxy.heads[0] and run.broken_attempts[0].held == 0
+    assert len(proxy.heads) == 1 and KEY not in proxy.heads[0] and run.broken_attempts[0].unconfirmed == 0
 
 
 @pytest.mark.parametrize("proxy", ["http://user:hunter2@127.0.0.1:x", "socks5://user:hunter2@127.0.0.1:9", "http://"])
@@ -294,4 +294,4 @@ def test_a_client_that_cannot_get_a_token_fails_at_once():
 
     with pytest.raises(RunError, match="client: RuntimeError: Sign in first") as raised:
         asyncio.run(main())
-    assert [attempt.held for attempt in raised.value.run.broken_attempts] == [0]
+    assert [attempt.unconfirmed for attempt in raised.value.run.broken_attempts] == [0]

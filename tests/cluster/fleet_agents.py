@@ -89,7 +89,7 @@ async def pay(key: str) -> str:
 
 class Witness:
     def before_run(self, ctx: Context, run):
-        if current_scope.get().journal.held:  # The service also shows it a new prompt, before that is stored.
+        if current_scope.get().journal.is_claimed:  # The service also shows it a new prompt, before that is stored.
             record("took", run.id)
 
     def after_run(self, ctx: Context, run):

@@ -255,7 +255,7 @@ def test_a_cancel_during_the_summary_leaves_a_run_that_resumes(scripted, name):
     asyncio.run(cancel_midway())
     assert not agent.get("long").compactions
     run = agent.resume("long")
-    assert run.text == "done" and run.compactions and run.broken_attempts[0].held > 0
+    assert run.text == "done" and run.compactions and run.broken_attempts[0].unconfirmed > 0
     assert_billed(model, run)
 
 

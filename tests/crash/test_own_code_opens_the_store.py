@@ -119,7 +119,7 @@ def test_a_writer_that_zips_the_store_in_its_transaction_still_keeps_other_write
         assert has_zipped.wait(100)
         monkeypatch.setattr(connection, "LOCK_PATIENCE", 0.05)
         with pytest.raises(StoreError, match="locked"):
-            store.post("run", "key", Cancelled(0, "me"))
+            store.post("run", "key", Cancelled(at=0, by="me"))
         assert store.database.begin_now(0, check_files=False) is None
         may_end.set()
         assert exit_code(writer) == 0
@@ -132,7 +132,7 @@ def test_a_reader_that_zips_the_store_in_its_transaction_keeps_its_view(tmp_path
     with started(zip_within, tmp_path, "reading", has_zipped, may_end) as reader:
         assert has_zipped.wait(100)
         for number in range(3):
-            store.post("run", str(number), Cancelled(0, "me"))
+            store.post("run", str(number), Cancelled(at=0, by="me"))
             store.database.checkpoint()
         may_end.set()
         assert exit_code(reader) == 0

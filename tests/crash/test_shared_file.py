@@ -15,7 +15,7 @@ from helpdesk import results, until
 from processes import Ledger, context, die, exit_code, run_to_end, started
 
 from goppi import Agent, Conflict, Context, tool
-from goppi.core.entries import Answered, Asked, Cancelled, Ended, Intended, Replied, Started
+from goppi.core.entries import Asked, CallFinished, Cancelled, Ended, Intended, Replied, Started
 from goppi.store import connection
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel, call
@@ -68,7 +68,16 @@ def test_eight_processes_share_a_file_with_no_lock_error_or_lost_entry(tmp_path,
     assert sorted(run.id for run in store.runs(status="done")) == sorted(effects(tmp_path)) == ids
     for run_id in ids:
         stored = store.load(run_id)
-        assert list(map(type, stored.entries)) == [Started, Asked, Replied, Intended, Answered, Asked, Replied, Ended]
+        assert list(map(type, stored.entries)) == [
+            Started,
+            Asked,
+            Replied,
+            Intended,
+            CallFinished,
+            Asked,
+            Replied,
+            Ended,
+        ]
         assert stored.state().snapshot().text == f"did {run_id}"
     with closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
@@ -232,7 +241,7 @@ def fork_while_writing(folder):
 
     def write():
         for number in itertools.count():
-            store.post("run", str(number), Cancelled(0, "parent"))
+            store.post("run", str(number), Cancelled(at=0, by="parent"))
             busy.set()
 
     threading.Thread(target=write, daemon=True).start()
@@ -242,7 +251,7 @@ def fork_while_writing(folder):
         if not (child := os.fork()):
             try:
                 signal.alarm(30)
-                open_store(folder / "runs.db").post("run", f"child {number}", Cancelled(0, "child"))
+                open_store(folder / "runs.db").post("run", f"child {number}", Cancelled(at=0, by="child"))
             finally:
                 die()
         os.waitpid(child, 0)

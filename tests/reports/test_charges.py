@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from goppi import Limits, Rates, Usage, tool
 from goppi.claude.prices import Pricer
-from goppi.core import charges as c
 from goppi.core import entries as e
 from goppi.core.state import State
+from goppi.store import charges as c
 from goppi.store.locations import open_store
 from goppi.testing import Fault, Reply, call, tokens
 
@@ -160,16 +160,34 @@ def test_the_parts_add_up_whatever_a_server_reports(made):
             for n, name in enumerate(request["calls"])
         ]
         if request["kind"] == "renewal":
-            entries = [e.Renewed(at, bill.usage, bill.cost)] if bill.usage.prompt else []
+            entries = [e.Renewed(at=at, usage=bill.usage, cost=bill.cost)] if bill.usage.prompt else []
         elif request["kind"] == "compaction":
             summary = {"type": "text", "text": "So far."}
-            entries = [e.Asked(at, 1, 0, compacts=1), e.Compacted(at, summary, "-", False, bill.usage, bill.cost, 0)]
+            entries = [
+                e.Asked(at=at, max_tokens=1, reserved=0, compacts=1),
+                e.Compacted(
+                    at=at, summary=summary, note="-", keeps_thinking=False, usage=bill.usage, cost=bill.cost, seconds=0
+                ),
+            ]
         else:
             reply = e.Replied(
-                at, "calls", "tool_use", blocks, bill.usage, bill.cost, 0, 0, request["model"], split=bill.split
+                at=at,
+                verdict="calls",
+                stop_reason="tool_use",
+                content=blocks,
+                usage=bill.usage,
+                cost=bill.cost,
+                seconds=0,
+                context_tokens=0,
+                model=request["model"],
+                split=bill.split,
             )
-            answers = [e.Answered(at, block["id"], "ok", "x" * 50) for block in blocks if block["type"] == "tool_use"]
-            entries = [e.Asked(at, 1, 0), reply, *answers]
+            answers = [
+                e.CallFinished(at=at, call=block["id"], outcome="ok", content="x" * 50)
+                for block in blocks
+                if block["type"] == "tool_use"
+            ]
+            entries = [e.Asked(at=at, max_tokens=1, reserved=0), reply, *answers]
         for entry in entries:
             state.apply(entry)
     found = c.charges(state)

@@ -162,8 +162,8 @@ def test_an_app_that_passes_on_its_lifespan_resumes_runs_before_any_request(agen
 
 def test_an_approval_in_the_viewer_needs_the_role_and_continues_the_run(ann):
     run = ann.run("refund")
-    parking = re.findall(r'name="parking" value="(\w+)"', ann.by("민아").get("/ui/inbox").text)[0]
-    form = urlencode({"run": run["id"], "parking": parking, "verdict": "approved"})
+    approval_key = re.findall(r'name="approval_key" value="(\w+)"', ann.by("민아").get("/ui/inbox").text)[0]
+    form = urlencode({"run": run["id"], "approval_key": approval_key, "verdict": "approved"})
     headers = {"content-type": "application/x-www-form-urlencoded"}
     assert [ann.by(who).post("/ui/decide", form, headers).status for who in ("ann", "prom", "민아")] == [403, 403, 303]
     assert ann.result(run["id"])["turns"][0]["calls"][0]["decisions"][0]["by"] == "민아"

@@ -10,6 +10,7 @@ from service_client import TOKENS, in_thread
 from goppi import Agent, SetupError
 from goppi.service import create_app, daily
 from goppi.service.runner import Runner
+from goppi.store.charges import DAY
 from goppi.testing import Reply, ScriptedModel, call
 
 CAP = 0.1
@@ -46,7 +47,7 @@ def test_the_cap_holds_for_concurrent_runs_their_children_and_the_next_start():
         until(lambda: metric(ann, "goppi_runs_active") == 0)
         for refused in (ann.submit("hello"), ann.post(f"/v1/runs/{stopped[0]['id']}/resume")):
             assert refused.status == 429
-            assert 0 < int(refused.headers["retry-after"]) <= daily.DAY
+            assert 0 < int(refused.headers["retry-after"]) <= DAY
     with service(CAP) as ann:
         assert ann.submit("hello").status == 429
     with service(1) as ann:
@@ -94,7 +95,7 @@ def test_the_cap_starts_afresh_each_day(monkeypatch):
     asyncio.run(cap.refresh())
     assert (cap.spent, cap.is_reached) == (pytest.approx(model.bill), True)
     cap.has_stopped_a_run = True
-    monkeypatch.setattr(daily, "time", SimpleNamespace(time=lambda: time.time() + daily.DAY))
+    monkeypatch.setattr(daily, "time", SimpleNamespace(time=lambda: time.time() + DAY))
     asyncio.run(cap.refresh())
     assert (cap.spent, cap.is_reached) == (0, False)
 

@@ -243,7 +243,7 @@ def test_only_an_admin_resumes_what_someone_else_cancelled(ann, agents):
 def test_an_owners_cancel_does_not_hide_an_admins_that_came_at_the_same_time(serve, agents, is_late):
     run_id, store = agents[0].run("refund", run_id=served.new_id("ann", None), owner="ann").id, agents[0]._open().store
     cancels = [
-        lambda: store.post(run_id, f"{CANCEL}-admin", Cancelled(0, "admin")),
+        lambda: store.post(run_id, f"{CANCEL}-admin", Cancelled(at=0, by="admin")),
         lambda: agents[0].cancel(run_id, by="ann"),
     ]
     for cancel in reversed(cancels) if is_late else cancels:
@@ -292,7 +292,7 @@ def test_a_run_that_keeps_killing_its_process_is_given_up(serve, agents):
         agents[0]._open().store,
     )
     store.claim(run_id, token := store.new_token())
-    store.append([Append(run_id, token, 1, [encode(Resumed(0))] * MAX_FRUITLESS_ATTEMPTS, 0, releases=True)])
+    store.append([Append(run_id, token, 1, [encode(Resumed(at=0))] * MAX_FRUITLESS_ATTEMPTS, 0, releases=True)])
     ann = serve()
     assert "in a row" in ann.result(run_id)["detail"]
     ann.post(f"/v1/runs/{run_id}/resume")

@@ -4,7 +4,7 @@ from goppi.core.entries import Decided, Ended, Resumed, Started
 from goppi.core.values import encode
 from goppi.store.base import Append, fence
 
-DECISION = Decided(5, "call", "parking", "approved", "operator")
+DECISION = Decided(at=5, call="call", approval_key="approval_key", verdict="approved", by="operator")
 
 
 class Held:
@@ -12,11 +12,20 @@ class Held:
 
     def __init__(self, store, run_id="run", *, agent="agent", at=1, blobs=None, prompt="Hi", **facts):
         self.store, self.id, self.token, self.entries = store, run_id, store.new_token(), []
-        started = Started(at, run_id, agent, "model", "setup", {}, [{"type": "text", "text": prompt}], **facts)
+        started = Started(
+            at=at,
+            run_id=run_id,
+            agent=agent,
+            model="model",
+            setup="setup",
+            limits={},
+            prompt=[{"type": "text", "text": prompt}],
+            **facts,
+        )
         self.add(started, creates=(started, prompt), blobs=blobs or {})
 
     def next(self, *entries, **fields):
-        entries = entries or [Resumed(2)]
+        entries = entries or [Resumed(at=2)]
         usual = {"run_id": self.id, "token": self.token, "seq": len(self.entries), "at": entries[-1].at}
         return Append(entries=[encode(entry) for entry in entries], **usual | fields)
 
@@ -24,11 +33,11 @@ class Held:
         (result,) = self.store.append([self.next(*entries, **fields)])
         if isinstance(result, Exception):
             raise result
-        self.entries += entries or [Resumed(2)]
+        self.entries += entries or [Resumed(at=2)]
         return result
 
     def end(self, status="done", at=3, reason=None, cost=0.25, **fields):
-        self.add(Ended(at, status, reason), totals=(status, reason, 2, cost), releases=True, **fields)
+        self.add(Ended(at=at, status=status, reason=reason), totals=(status, reason, 2, cost), releases=True, **fields)
         return self
 
 

@@ -18,9 +18,9 @@ from helpdesk import until
 from servers import Postgres, free_port
 
 from goppi import Conflict, NotFound, SetupError, StoreError, tool
-from goppi.core.charges import Charge
 from goppi.core.entries import Base, Ended, Resumed, Started, Usage
 from goppi.store import pruning
+from goppi.store.charges import Charge
 from goppi.store.locations import open_store, without_password
 from goppi.store.postgres import connection, schema
 from goppi.store.postgres.store import PostgresStore
@@ -167,7 +167,7 @@ def test_a_killed_process_gives_up_its_runs_and_not_those_of_its_forked_child(st
         with pytest.raises(Conflict, match=f"process {process.pid}"):
             store.claim("run", store.new_token())
         process.kill()
-        until(lambda: not store.load("run").held)
+        until(lambda: not store.load("run").is_claimed)
         assert listed(store, status="running") == ["child's"] and store.stalled_runs() == [("run", "agent")]
         store.claim("run", store.new_token())
 
@@ -207,16 +207,16 @@ def test_a_write_whose_answer_was_lost_takes_effect_once(store, monkeypatch):
         run = Held(store)
     with losing_an_answer(monkeypatch, "INTO inbox"):
         store.post("run", "key", DECISION)
-    charges = [Charge(1, "model", "item", Usage(1), 0.5, 0)]
-    ending = run.next(Ended(3, "waiting"), seq=2, releases=True, charges=charges, announces=True)
+    charges = [Charge(1, "model", "item", Usage(input=1), 0.5, 0)]
+    ending = run.next(Ended(at=3, status="waiting"), seq=2, releases=True, charges=charges, announces=True)
     batch = [run.next(DECISION, taken=["key"]), ending]
     with losing_an_answer(monkeypatch, "append("):
-        *accepted, refused = store.append([*batch, run.next(Resumed(9), seq=1)])
+        *accepted, refused = store.append([*batch, run.next(Resumed(at=9), seq=1)])
     assert accepted == [False, False] and isinstance(refused, Conflict)
     with losing_an_answer(monkeypatch, "SET holder"):
         store.claim("run", store.new_token())
     stored = store.load("run")
-    assert stored.entries[1:] == [DECISION, Ended(3, "waiting")] and stored.held and not stored.inbox
+    assert stored.entries[1:] == [DECISION, Ended(at=3, status="waiting")] and stored.is_claimed and not stored.inbox
     assert [spend.cost for spend in store.spending()] == [0.5]
     assert store.outbox.take(["agent"], 9, 3, 9) == [("run", 2, 1)]
 
@@ -267,9 +267,11 @@ def test_a_holder_is_given_time_to_reconnect_after_a_restart(postgres, store, ur
 
 def test_names_too_long_for_an_index_harm_no_other_run(store):
     run, long = Held(store), os.urandom(4000).hex()
-    started = Started(1, "long", "agent", "model", "setup", {}, [], owner=long)
+    started = Started(
+        at=1, run_id="long", agent="agent", model="model", setup="setup", limits={}, prompt=[], owner=long
+    )
     refused = run.next(started, run_id="long", seq=0, creates=(started, ""))
-    charges = [Charge(1, long, long + end, Usage(1), 1, 0) for end in "ab"]
+    charges = [Charge(1, long, long + end, Usage(input=1), 1, 0) for end in "ab"]
     error, accepted = store.append([refused, run.next(releases=True, charges=charges)])
     assert isinstance(error, SetupError) and accepted is False and len(store.spending()) == 2
 
@@ -293,7 +295,7 @@ def test_a_prune_spares_what_comes_into_use_while_it_chooses(store, url, monkeyp
     other, choose = stranger(url), pruning.choose
     pending = {
         "claim": [lambda: other.claim("run", other.new_token())],
-        "heir": [lambda: Held(other, "new", base=Base("run", 2))],
+        "heir": [lambda: Held(other, "new", base=Base(run_id="run", length=2))],
         "blob": [lambda: Held(other, "new", blobs={"digest": b"shared"})],
     }[rival]
     monkeypatch.setattr(pruning, "choose", lambda *args: (choose(*args), pending and pending.pop()())[0])
@@ -306,7 +308,7 @@ def test_many_processes_end_runs_at_once_and_the_sums_are_exact(store, url):
         own, items = stranger(url), sorted("abcd", reverse=worker % 2)
         runs = [Held(own, f"{worker}.{number}", blobs={"setup": b"x"}) for number in range(20)]
         ends = [
-            run.next(releases=True, charges=[Charge(1, "model", items[n % 4], Usage(1), 0.1, 0)])
+            run.next(releases=True, charges=[Charge(1, "model", items[n % 4], Usage(input=1), 0.1, 0)])
             for n, run in enumerate(runs)
         ]
         return [result for start in range(0, 20, 4) for result in own.append(ends[start : start + 4])]

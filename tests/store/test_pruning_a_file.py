@@ -11,7 +11,7 @@ from format_fixture import FOLDER
 from handwritten import Held, listed
 
 from goppi import Conflict
-from goppi.core.entries import Base, Stepped
+from goppi.core.entries import Base, StepFinished
 from goppi.store import erasing, locks, search_parts, sqlite
 from goppi.store.locations import open_store
 
@@ -22,7 +22,12 @@ def fill(store, count):
     for first in range(0, count, 20):
         runs = [Held(store, f"mark{n:04}", prompt=f"mark{n:04} common") for n in range(first, first + 20)]
         for _ in range(8):
-            steps = [Stepped(2, "key", "step", f"{run.id} " * sizes.choice([4, 15, 50, 150]), 0) for run in runs]
+            steps = [
+                StepFinished(
+                    at=2, key="key", name="step", value=f"{run.id} " * sizes.choice([4, 15, 50, 150]), seconds=0
+                )
+                for run in runs
+            ]
             store.append([run.next(step) for run, step in zip(runs, steps, strict=True)])
             for run, step in zip(runs, steps, strict=True):
                 run.entries.append(step)
@@ -110,9 +115,9 @@ def one_run_at_a_time(monkeypatch):
 def test_a_run_that_is_continued_during_a_prune_stays_with_its_history(one_run_at_a_time):
     store = open_store("runs.db")
     Held(store, "first").end()
-    Held(store, "second", base=Base("first", 2)).end()
+    Held(store, "second", base=Base(run_id="first", length=2)).end()
     Held(store, "other").end()
-    one_run_at_a_time.append(lambda: Held(store, "third", at=200, base=Base("second", 2)))
+    one_run_at_a_time.append(lambda: Held(store, "third", at=200, base=Base(run_id="second", length=2)))
     assert store.prune(before=100) == ["other"]
     assert len(store.load("third").inherited) == 4
 
@@ -131,8 +136,8 @@ def test_trees_that_build_on_each_other_go_together(one_run_at_a_time):
     store = open_store("runs.db")
     for root in "ab":
         Held(store, root).end()
-    Held(store, "a.child", parent="a", base=Base("b", 2)).end()
-    Held(store, "b.child", parent="b", base=Base("a", 2)).end()
+    Held(store, "a.child", parent="a", base=Base(run_id="b", length=2)).end()
+    Held(store, "b.child", parent="b", base=Base(run_id="a", length=2)).end()
     assert sorted(store.prune(before=100)) == ["a", "a.child", "b", "b.child"]
 
 

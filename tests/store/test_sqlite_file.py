@@ -124,7 +124,7 @@ def test_a_path_is_taken_as_it_is_written(tmp_path, scripted, desk, name):
         nonlocal stranger
         if event.type == "turn" and not stranger:
             stranger = SqliteStore(tmp_path / name)  # As another process would, it sees the holder by its file.
-            held.append(stranger.load("run").held)
+            held.append(stranger.load("run").is_claimed)
 
     asyncio.run(agent.arun("Hi", run_id="run", on_event=look))
     assert held == [True] and load_run(stranger, "run").text == "Hello"

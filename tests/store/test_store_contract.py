@@ -14,7 +14,7 @@ ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "ì£
 def test_entries_come_back_in_order_and_apart_from_other_runs(store):
     runs = [Held(store, run_id) for run_id in "abc"]
     for at in range(30):
-        runs[at % 3].add(Resumed(at), Resumed(at, {"turns": at}), durable=at % 2 == 0)
+        runs[at % 3].add(Resumed(at=at), Resumed(at=at, limits={"turns": at}), durable=at % 2 == 0)
     assert [store.load(run.id).entries for run in runs] == [run.entries for run in runs]
 
 
@@ -33,7 +33,7 @@ def test_a_refused_append_changes_nothing_and_spares_its_batch(store, wrong):
 
 def test_appends_of_one_run_can_share_a_batch(store):
     run = Held(store)
-    assert store.append([run.next(Resumed(2)), run.next(Resumed(3), seq=2)]) == [False, False]
+    assert store.append([run.next(Resumed(at=2)), run.next(Resumed(at=3), seq=2)]) == [False, False]
     assert [entry.at for entry in store.load("run").entries] == [1, 2, 3]
 
 
@@ -58,7 +58,7 @@ def test_a_live_holder_cannot_be_displaced_or_released_by_another(store):
     store.release("run", rival)
     with pytest.raises(Conflict, match="being advanced"):
         store.claim("run", rival)
-    assert store.load("run").held
+    assert store.load("run").is_claimed
     assert run.add() is False
 
 
@@ -71,7 +71,7 @@ def test_a_former_holder_is_fenced_out(store, how):
         store.release("run", run.token)
     else:
         run.end("waiting")
-    assert not store.load("run").held
+    assert not store.load("run").is_claimed
     store.claim("run", heir)
     with pytest.raises(Conflict):
         run.add()
@@ -97,19 +97,19 @@ def test_a_message_counts_once_even_after_it_was_taken(store):
     run.add(DECISION, taken=["b"])
     for key in "ab":
         with pytest.raises(Conflict, match="already"):
-            store.post("run", key, Cancelled(1, "late"))
+            store.post("run", key, Cancelled(at=1, by="late"))
     assert store.inbox("run") == store.load("run").inbox == {"a": DECISION}
     assert store.inbox(other.id) == {"b": DECISION}
 
 
 def test_an_append_tells_of_a_cancel_until_that_very_cancel_is_taken(store):
-    run, other, cancel = Held(store), Held(store, "other"), Cancelled(4, "operator")
-    store.post("run", "parking", DECISION)
+    run, other, cancel = Held(store), Held(store, "other"), Cancelled(at=4, by="operator")
+    store.post("run", "approval_key", DECISION)
     assert run.add() is False and store.cancelled_runs() == []
     for number in "12":
         store.post("run", f"{CANCEL}-{number}", cancel)
     assert store.cancelled_runs() == ["run"] and other.add() is False
-    assert run.add(DECISION, taken=["parking"]) is True
+    assert run.add(DECISION, taken=["approval_key"]) is True
     assert run.add(cancel, taken=[f"{CANCEL}-1"]) is True
     assert run.add(cancel, taken=[f"{CANCEL}-2"]) is False
     assert store.cancelled_runs() == []
@@ -118,14 +118,14 @@ def test_an_append_tells_of_a_cancel_until_that_very_cancel_is_taken(store):
 def test_a_run_inherits_only_what_its_bases_had_when_it_began(store):
     first = Held(store, "first")
     first.add()
-    second = Held(store, "second", base=Base("first", 2))
+    second = Held(store, "second", base=Base(run_id="first", length=2))
     first.add()
     second.add()
-    third = Held(store, "third", base=Base("second", 1))
+    third = Held(store, "third", base=Base(run_id="second", length=1))
     stored = store.load("third")
     assert (stored.inherited, stored.entries) == (first.entries[:2] + second.entries[:1], third.entries)
     with pytest.raises(Conflict):
-        Held(store, "orphan", base=Base("gone", 1))
+        Held(store, "orphan", base=Base(run_id="gone", length=1))
 
 
 def test_the_list_is_newest_first_and_filtered_across_pages(store):
@@ -194,7 +194,7 @@ def test_prune_deletes_just_the_run_that_is_named(store):
 def test_prune_by_id_is_all_or_nothing(store):
     Held(store, "plain").end()
     Held(store, "base").end()
-    Held(store, "heir", base=Base("base", 2)).end()
+    Held(store, "heir", base=Base(run_id="base", length=2)).end()
     Held(store, "live")
     for culprit, error, why in [("base", Conflict, "heir"), ("live", Conflict, "running"), ("no", NotFound, "no run")]:
         with pytest.raises(error, match=why):
@@ -205,11 +205,11 @@ def test_prune_by_id_is_all_or_nothing(store):
 
 def test_prune_by_age_keeps_what_is_recent_running_waiting_or_built_on(store):
     Held(store, "old").end()
-    Held(store, "old heir", base=Base("old", 2)).end("failed")
+    Held(store, "old heir", base=Base(run_id="old", length=2)).end("failed")
     store.drop_token(Held(store, "crashed").token)
     Held(store, "root").end()
-    Held(store, "middle", base=Base("root", 2)).end()
-    Held(store, "recent", base=Base("middle", 2)).end(at=100)
+    Held(store, "middle", base=Base(run_id="root", length=2)).end()
+    Held(store, "recent", base=Base(run_id="middle", length=2)).end(at=100)
     Held(store, "waiting").end("waiting")
     Held(store, "running")
     assert sorted(store.prune(before=100)) == ["crashed", "old", "old heir"]
@@ -231,7 +231,7 @@ def test_a_blob_lasts_as_long_as_a_run_that_uses_it(store):
 def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
     old = Held(store)
     store.post("run", "taken", DECISION)
-    store.post("run", f"{CANCEL}-1", Cancelled(1, "operator"))
+    store.post("run", f"{CANCEL}-1", Cancelled(at=1, by="operator"))
     old.end(taken=["taken"])
     store.prune(run_ids=["run"])
     new = Held(store, next_id)
@@ -245,7 +245,7 @@ def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
 
 def test_entries_are_read_from_a_position_on(store):
     run, _ = Held(store), Held(store, "next")
-    run.add(Resumed(2), Resumed(3))
+    run.add(Resumed(at=2), Resumed(at=3))
     assert [store.entries("run", start) for start in (0, 2, 3, 2**70)] == [run.entries, run.entries[2:], [], []]
     assert [store.entries("run", 0, end) for end in (0, 1, 2**70)] == [[], run.entries[:1], run.entries]
 
@@ -367,8 +367,8 @@ def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
     tree(store, "free")
     tree(store, "recent", at=100)
     tree(store, "first")
-    tree(store, "second", base=Base("first.a.b", 2))
-    Held(store, "heir", base=Base("second.a", 2)).end(at=100)
+    tree(store, "second", base=Base(run_id="first.a.b", length=2))
+    Held(store, "heir", base=Base(run_id="second.a", length=2)).end(at=100)
     assert store.prune(before=100) == ["free", "free.a", "free.a.b"]
     with pytest.raises(Conflict, match="run heir builds on it"):
         store.prune(run_ids=["first", "second"])
@@ -378,7 +378,10 @@ def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
 
 def test_the_size_of_a_run_includes_what_it_builds_on_until_that_is_enough(store):
     runs = [Held(store, "first", prompt="ê°€" * 100).end()]
-    runs += [Held(store, run_id, base=Base(base, 2)).end() for run_id, base in [("next", "first"), ("last", "next")]]
+    runs += [
+        Held(store, run_id, base=Base(run_id=base, length=2)).end()
+        for run_id, base in [("next", "first"), ("last", "next")]
+    ]
     first, following, last = (sum(len(encode(entry)) for entry in run.entries) for run in runs)
     assert store.size("first", 10**6) == first
     assert store.size("last", 10**6) == first + following + last

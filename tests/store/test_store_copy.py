@@ -45,7 +45,7 @@ def test_a_store_is_copied_whole_and_its_runs_go_on_there(old, new, scripted, de
     agent.approve(run.id, run.pending[0].id)
     agent.approve(run.id, agent.resume(run.id).pending[0].id)
     old.release("crashed", Held(old, "crashed", owner="\uffff0\0", blobs={"digest": bytes(range(256))}).token)
-    (used,) = [entry.parking for entry in old.entries(run.id) if hasattr(entry, "parking")]
+    (used,) = [entry.approval_key for entry in old.entries(run.id) if hasattr(entry, "approval_key")]
 
     done = goppi("copy", "runs.db", new.url)
     assert (done.returncode, done.stdout) == (0, f"Checked 3 runs against {new.location}: 3 copied.\n")
@@ -69,7 +69,7 @@ def test_a_second_copy_brings_over_what_has_happened_since(old, new, scripted, d
     assert copy(old, new) == {"copied": 2} and listed(new, text="done") == []
     agent.resume(first.id)
     agent.deny(second.id, second.pending[0].id)
-    Held(old, "third", base=Base(first.id, 2)).end()
+    Held(old, "third", base=Base(run_id=first.id, length=2)).end()
     assert copy(old, new) == {"updated": 1, "unchanged": 1, "copied": 1}
     assert everything(new) == everything(old) and listed(new, text="done") == [first.id]
 
@@ -105,9 +105,9 @@ def test_a_copy_that_is_cut_short_or_damaged_leaves_only_whole_runs(old, new, mo
 
 def test_a_run_with_another_journal_there_stops_the_copy(old, new):
     ours, theirs = Held(old), Held(new)
-    ours.add(Resumed(2), releases=True)
-    theirs.add(Resumed(3), releases=True)
-    Held(old, "heir", base=Base("run", 2)).end()
+    ours.add(Resumed(at=2), releases=True)
+    theirs.add(Resumed(at=3), releases=True)
+    Held(old, "heir", base=Base(run_id="run", length=2)).end()
     with pytest.raises(Conflict, match="Run run has another journal"):
         copy(old, new)
     assert listed(new) == ["run"] and new.entries("run") == theirs.entries

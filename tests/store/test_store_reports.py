@@ -7,9 +7,9 @@ import pytest
 from handwritten import Held, listed
 
 from goppi import tool
-from goppi.core.charges import DAY, Charge
-from goppi.core.entries import Answered, Replied, Usage
+from goppi.core.entries import CallFinished, Replied, Usage
 from goppi.store.base import Spend
+from goppi.store.charges import DAY, Charge
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run
 from goppi.testing import call
@@ -18,7 +18,17 @@ pytestmark = pytest.mark.parametrize("store", ["runs.db", "postgres"], indirect=
 
 
 def reply(*content):
-    return Replied(2, "calls", "tool_use", list(content), Usage(), 0, 0, 0, "model")
+    return Replied(
+        at=2,
+        verdict="calls",
+        stop_reason="tool_use",
+        content=list(content),
+        usage=Usage(),
+        cost=0,
+        seconds=0,
+        context_tokens=0,
+        model="model",
+    )
 
 
 def test_search_finds_every_kind_of_text_as_people_type_it(store):
@@ -30,7 +40,13 @@ def test_search_finds_every_kind_of_text_as_people_type_it(store):
             {"type": "text", "text": "I Refunded the charges."},
             {"type": "tool_use", "id": "toolu_1", "name": "get_ticket", "input": arguments},
         ),
-        Answered(2, "toolu_1", "ok", [{"type": "text", "text": "처리결과: ＯＫ, café a3f9c2"}], stored="whole"),
+        CallFinished(
+            at=2,
+            call="toolu_1",
+            outcome="ok",
+            content=[{"type": "text", "text": "처리결과: ＯＫ, café a3f9c2"}],
+            stored="whole",
+        ),
         blobs={"whole": b"beyond the excerpt"},
     )
     run.end()
@@ -101,14 +117,29 @@ def test_search_and_filters_combine_across_pages(store):
 
 
 def charge(day, cost, item="tool"):
-    return Charge(day, "model", item, Usage(1, 2, 3, 4, 1, 1), cost, -cost / 2)
+    return Charge(
+        day,
+        "model",
+        item,
+        Usage(input=1, output=2, cache_read=3, cache_write=4, cache_write_1h=1, web_searches=1),
+        cost,
+        -cost / 2,
+    )
 
 
 def test_spending_is_summed_by_day_and_filtered(store):
     Held(store, "1", agent="a", owner="kim").end(charges=[charge(1, 0.1), charge(2, 0.5), charge(2, 1, "other")])
     Held(store, "2", agent="a", owner="").end(charges=[charge(1, 0.2)])
     Held(store, "3", agent="b").end(charges=[charge(3, 4)])
-    assert store.spending()[0] == Spend(1, "a", "model", "tool", Usage(2, 4, 6, 8, 2, 2), 0.3, -0.15)
+    assert store.spending()[0] == Spend(
+        1,
+        "a",
+        "model",
+        "tool",
+        Usage(input=2, output=4, cache_read=6, cache_write=8, cache_write_1h=2, web_searches=2),
+        0.3,
+        -0.15,
+    )
     for filters, costs in [
         ({}, [0.3, 1, 0.5, 4]),
         ({"since": 2.9 * DAY}, [1, 0.5, 4]),

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goppi.tools.search import TextIndex, terms
+from goppi.text.search_terms import terms
+from goppi.tools.search import TextIndex
 
 TOOLS = {
     "refund_payment": "결제를 취소하고 고객에게 환불합니다. 환불 요청이 승인된 뒤에 호출하세요.",

@@ -94,7 +94,7 @@ class Editor:
         self._edits[path] = block
 
     def edits(self) -> list[Edit]:
-        return [Edit(path, block) for path, block in sorted(self._edits.items())]
+        return [Edit(path=path, block=block) for path, block in sorted(self._edits.items())]
 
     def repair(self, why: str) -> Repaired | None:
         if self._first_lost_source:  # A citation counts its source from the start of the conversation.

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from goppi.claude.models import is_claude, lookup, plain_id
-from goppi.core.charges import DAY
 from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
+from goppi.store.charges import DAY
 
 _US_ONLY = 1.1
 _REGIONAL = 1.1  # On Vertex, for the models from 4.5 on. An id on Bedrock says by itself whether it is regional.
@@ -136,12 +136,12 @@ def read_usage(usage: Json) -> Usage:
     searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
     one_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
     return Usage(
-        usage.get("input_tokens") or 0,
-        usage.get("output_tokens") or 0,
-        usage.get("cache_read_input_tokens") or 0,
-        max(usage.get("cache_creation_input_tokens") or 0, one_hour),
-        one_hour,
-        searches,
+        input=usage.get("input_tokens") or 0,
+        output=usage.get("output_tokens") or 0,
+        cache_read=usage.get("cache_read_input_tokens") or 0,
+        cache_write=max(usage.get("cache_creation_input_tokens") or 0, one_hour),
+        cache_write_1h=one_hour,
+        web_searches=searches,
     )
 
 
@@ -215,7 +215,13 @@ class Pricer:
             total += Usage(web_searches=searches)
             fee = searches * self.tariff().rates(0).web_search
             cost, searching = cost + fee, searching + fee
-        return Bill(total, cost, estimated, context, Split(read * geo / 1e6, output * geo / 1e6, searching, saved))
+        return Bill(
+            total,
+            cost,
+            estimated,
+            context,
+            Split(cache_read=read * geo / 1e6, output=output * geo / 1e6, web_searches=searching, saved=saved),
+        )
 
 
 def _refusals_are_free(message: Json) -> bool:

@@ -103,14 +103,14 @@ class Template:
         fields, history = self._fields(state, asked.max_tokens) | {"stream": True}, state.next_history()
         if asked.compacts:
             history = self._to_summarise(history, asked, fields)
-        elif state.token:
-            fields["resumption"] = {"type": "enabled", "token": state.token}
-        if asked.summary and self.setup.tools:
+        elif state.resumption_token:
+            fields["resumption"] = {"type": "enabled", "token": state.resumption_token}
+        if asked.forbids_tools and self.setup.tools:
             fields["tool_choice"] = {"type": "none"}
         if diagnose and self.setup.markers and not asked.compacts:
             fields.setdefault("diagnostics", {"previous_message_id": state.message_id})
         marker, markers = ONE_HOUR if asked.one_hour else self.setup.marker, self.setup.markers
-        if asked.summary or (asked.compacts and not self._summary_reads_cache(state, asked)):
+        if asked.forbids_tools or (asked.compacts and not self._summary_reads_cache(state, asked)):
             markers = 0  # It reads none of the history, and nothing would ever read what it wrote.
         if history.count == 1 and markers and not asked.compacts and self.shared_context(state):
             # Runs with the same context and other prompts can then read it.

@@ -69,7 +69,19 @@ def build_setup(
     if placed and placed[-1].get("ttl") != "1h":
         marker = {"type": "ephemeral"}
     markers = min(2, MAX_MARKERS - len(placed)) if cache and "cache_control" not in fields else 0
-    return Setup(model, max_tokens, system, tools, fields, list(betas), marker, markers, schemas, typed, compact_at)
+    return Setup(
+        model=model,
+        max_tokens=max_tokens,
+        system=system,
+        tools=tools,
+        fields=fields,
+        betas=list(betas),
+        marker=marker,
+        markers=markers,
+        schemas=schemas,
+        typed=typed,
+        compact_at=compact_at,
+    )
 
 
 def _checked(request: Json, model: str, accepts: Model) -> Json:

@@ -10,8 +10,8 @@ import typer
 
 from goppi.cli.options import AsJson, BaseUrl, RunId, StorePath, existing_store
 from goppi.cli.terminal import one_line, print_json, say, stdout_to_stderr, table, warn
-from goppi.core.display import counted, dollars
 from goppi.core.errors import SetupError
+from goppi.text.display import counted, dollars
 
 if TYPE_CHECKING:
     from goppi.evals.report import CaseResult, Report, SettingResult, Trial

@@ -6,8 +6,8 @@ import typer
 
 from goppi.cli.options import AgentName, AsJson, StorePath, existing_store, time_ago
 from goppi.cli.terminal import one_line, print_json, say, stdout_to_stderr, table
-from goppi.core.display import counted, dollars
 from goppi.core.errors import NotFound, SetupError
+from goppi.text.display import counted, dollars
 
 if TYPE_CHECKING:
     from goppi.agent import Agent
@@ -34,8 +34,8 @@ def cost(
 
     A tool is charged for its result in every later turn that carried it.
     """
-    from goppi.core.charges import DAY
     from goppi.reports.cost import Report, date_of, of_run, of_store
+    from goppi.store.charges import DAY
 
     start = max(0, time_ago(since)) if since else None
     try:

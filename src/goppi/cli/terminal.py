@@ -15,11 +15,11 @@ from typing import TextIO
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from goppi.core.display import CONTROLS, escaped, is_hidden
-from goppi.core.display import counted as counted
-from goppi.core.display import dollars as dollars
-from goppi.core.display import harmless as harmless
 from goppi.core.errors import GoppiError
+from goppi.text.display import CONTROLS, escaped, is_hidden
+from goppi.text.display import counted as counted
+from goppi.text.display import dollars as dollars
+from goppi.text.display import harmless as harmless
 
 _NUMBER = re.compile(r"([~$+-]*[\d,.]+[s%]?)?")
 _NARROWEST = 20

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from goppi.cli.origins import Hints, origin_of
 from goppi.cli.terminal import as_json, counted, dollars, exact, one_line, say, table
-from goppi.core.entries import Broke, Compacted, Renewed, Usage
+from goppi.core.entries import Compacted, Renewed, RequestFailed, Usage
 from goppi.core.run import Call, Run, advice, can_be_resumed
 from goppi.store.base import Store, Stored, Summary
 
@@ -41,7 +41,7 @@ def turn_table(run: Run[Any], file: TextIO | None = None) -> None:
         for t in run.turns
     ]
     usage, cost = run.usage - sum((t.usage for t in run.turns), Usage()), run.cost - sum(t.cost for t in run.turns)
-    others: dict[str, Sequence[Broke | Compacted | Renewed]] = {
+    others: dict[str, Sequence[RequestFailed | Compacted | Renewed]] = {
         "broken attempts": run.broken_attempts,
         "compactions": run.compactions,
         "cache renewals": run.renewals,
@@ -109,7 +109,7 @@ def continuation(store: Store, stored: Stored, location: str | None) -> str:
     started = state.started
     if started.run_id != stored.started.run_id:
         stored = store.load(started.run_id)
-    if state.status == "done" or stored.held or lineage.is_in_eval(state):
+    if state.status == "done" or stored.is_claimed or lineage.is_in_eval(state):
         return ""
     if started.kind != "agent":
         return f"Continue by running the {started.kind} again with the id {started.run_id}."

@@ -8,7 +8,7 @@ class Children:
         self.tallies: dict[str, Tallied | None] = {}  # In the order in which they began.
         self.unfinished: dict[str, None] = {}  # Their own journals may be ahead of their tallies.
         self.untallied: set[str] = set()  # Since they last began or went on.
-        self.cost = self.held = 0.0
+        self.cost = self.unconfirmed = 0.0
         self.usage = Usage()
         self.estimated = False
 
@@ -21,11 +21,11 @@ class Children:
         return any((tally := self.tallies[child]) and tally.status == "waiting" for child in self.unfinished)
 
     def tally(self, new: Tallied) -> None:
-        old = self.tallies.get(new.child) or Tallied(0, new.child, "running", 0)
+        old = self.tallies.get(new.child) or Tallied(at=0, child=new.child, status="running", cost=0)
         self.tallies[new.child] = new
         self.untallied.discard(new.child)
         self.cost += new.cost - old.cost
-        self.held = max(0, self.held + new.held - old.held)
+        self.unconfirmed = max(0, self.unconfirmed + new.unconfirmed - old.unconfirmed)
         self.usage += new.usage - old.usage
         self.estimated |= new.estimated
         if new.status == "done":

@@ -47,7 +47,7 @@ def is_due(state: State, room: Room) -> bool:
 def plan(state: State) -> Compact | None:
     """All but the last reply and what follows it; or less, if that was too long to summarise."""
     failures, halvings = state.failed_summaries["no_summary"], state.failed_summaries["too_long"]
-    if failures >= _MOST_FAILURES or halvings > _MOST_HALVINGS or state.token:
+    if failures >= _MOST_FAILURES or halvings > _MOST_HALVINGS or state.resumption_token:
         return None
     conversation = state.conversation
     messages = conversation.history.messages()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from goppi.core import notes
-from goppi.core.display import counted
 from goppi.core.entries import Extra, Repaired
 from goppi.core.replies import THINKING
 from goppi.core.values import Json, text_block
@@ -24,13 +23,6 @@ def first_changed(repair: Repaired) -> float:
     """The position of the first message that it changes; infinity if it changes none."""
     starts = [edit.path[0] for edit in repair.edits] + ([] if repair.thinking_from is None else [repair.thinking_from])
     return min(starts, default=float("inf"))
-
-
-def described(repair: Repaired) -> str:
-    changes = [f"left out {' and '.join(repair.without)}"] if repair.without else []
-    if repair.edits:
-        changes.append(f"replaced {counted(len(repair.edits), 'block')} from message {repair.edits[0].path[0]} on")
-    return f"{', '.join(changes) or 'dropped the earlier thinking'}: {repair.why}"
 
 
 def block_at(messages: list[Json], path: tuple[int, ...]) -> Json | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from goppi.core.entries import Answered
+from goppi.core.entries import CallFinished
 from goppi.core.values import Content
 
 MAX_UNCHANGED = 4  # Turns in which one read may repeat unchanged while nothing else is learnt.
@@ -39,7 +39,7 @@ class Repeats:
     def is_unchanged(self, key: str, result: Content) -> bool:
         return self._results.get(key) == result
 
-    def observe(self, key: str, answer: Answered, turn: int, idempotency_key: str | None) -> None:
+    def observe(self, key: str, answer: CallFinished, turn: int, idempotency_key: str | None) -> None:
         self._last_answer_at = answer.at
         if answer.after_pause:
             self.give_another_chance()
@@ -81,7 +81,7 @@ class Repeats:
         elif last and last.stage == "ran_twice":
             self.stuck = True
 
-    def _observe_write(self, key: str, answer: Answered, turn: int) -> None:
+    def _observe_write(self, key: str, answer: CallFinished, turn: int) -> None:
         last = self.last_write
         again = last is not None and last.key == key and last.result == answer.content
         self.last_write = LastWrite(key, answer.content, "ran_twice" if again else "ran", turn)

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from goppi.core.entries import (
     Base,
-    Broke,
     Compacted,
     Decided,
     Kind,
@@ -19,6 +18,7 @@ from goppi.core.entries import (
     Outcome,
     Renewed,
     Repaired,
+    RequestFailed,
     Split,
     Status,
     Usage,
@@ -105,7 +105,7 @@ class Run(Generic[Output]):
     limits: Limits = field(repr=False)
     usage: Usage = field(repr=False)
     turns: list[Turn] = field(repr=False)
-    broken_attempts: list[Broke] = field(repr=False)
+    broken_attempts: list[RequestFailed] = field(repr=False)
     repairs: list[Repaired] = field(repr=False)
     compactions: list[Compacted] = field(repr=False)
     renewals: list[Renewed] = field(repr=False)

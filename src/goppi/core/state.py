@@ -23,10 +23,11 @@ from goppi.core.repeats import Repeats
 from goppi.core.replies import KEPT, SERVER_CALLS, closing_text, echo, resumption_token
 from goppi.core.run import Call, Run, Turn
 from goppi.core.values import Json, as_blocks, describe, digest, text_block, text_of
+from goppi.core.waits import Wait, wait_after
 
-INTERRUPTED = e.Ended(0, "stopped", "interrupted", "it was interrupted.")
+INTERRUPTED = e.Ended(at=0, status="stopped", reason="interrupted", detail="it was interrupted.")
 DENIED = "denied"
-_STEPS_OF_A_TURN = {e.Asked, e.Replied, e.Parked, e.Intended, e.Spawned, e.Answered}
+_STEPS_OF_A_TURN = {e.Asked, e.Replied, e.Parked, e.Intended, e.Spawned, e.CallFinished}
 
 
 def call_key(name: str, input: Json) -> str:
@@ -64,16 +65,16 @@ class State:
         self.cancelled: e.Cancelled | None = None
         self.turns: list[Turn] = []
         self.summaries = 0
-        self.broken: list[e.Broke] = []
+        self.broken: list[e.RequestFailed] = []
         self.repairs: list[e.Repaired] = []
-        self.on_trial: list[e.Repaired] = []  # Repairs with which no request has been accepted yet.
+        self.unproven_repairs: list[e.Repaired] = []  # Repairs with which no request has been accepted yet.
         self.compactions: list[e.Compacted] = []
         self.renewals: list[e.Renewed] = []
         self.children = Children()
-        self.steps: dict[str, e.Stepped] = {}
+        self.steps: dict[str, e.StepFinished] = {}
         self.usage = e.Usage()  # These three leave children out.
         self.cost = 0.0
-        self.held = 0.0  # May have been spent by broken attempts; counts against the cap.
+        self.unconfirmed = 0.0  # May have been spent by broken attempts; counts against the cap.
         self.estimated = False
         self.asked: e.Asked | None = None  # The request in flight.
         self.last_asked: e.Asked | None = None
@@ -83,7 +84,7 @@ class State:
         self.reply: e.Replied | None = None  # The reply that has not been followed by a request.
         self.setbacks: Counter[str] = Counter()  # Verdicts since the last reply with calls.
         self.room = 0  # The `max_tokens` that a cut reply showed to be too few.
-        self.token: str | None = None
+        self.resumption_token: str | None = None
         self.text = ""
         self.text_goes_on = False
         self.output_text = ""
@@ -99,6 +100,11 @@ class State:
         return self.ended.status if self.ended else "running"
 
     @property
+    def wait(self) -> Wait | None:
+        """What the run waits for if no process is advancing it. None if only an explicit resume can continue it."""
+        return wait_after(self.ended)
+
+    @property
     def can_be_cancelled(self) -> bool:
         return not self.ended or self.ended.status == "waiting" or self.ended.reason == INTERRUPTED.reason
 
@@ -111,9 +117,9 @@ class State:
         return self.cost + self.children.cost
 
     @property
-    def total_held(self) -> float:
+    def total_unconfirmed(self) -> float:
         """With the request in flight, which may cost all that was set aside for it."""
-        return self.held + self.children.held + (self.asked.reserved if self.asked else 0)
+        return self.unconfirmed + self.children.unconfirmed + (self.asked.reserved if self.asked else 0)
 
     def tally(self, at: float, *, with_effects: bool) -> e.Tallied:
         """This run, as its parent records it."""
@@ -122,7 +128,7 @@ class State:
             child=self.started.run_id,
             status=self.status,
             cost=self.total_cost,
-            held=self.total_held,
+            unconfirmed=self.total_unconfirmed,
             usage=self.usage + self.children.usage,
             estimated=self.estimated or self.children.estimated,
             effects=sorted(self.repeats.effects) if with_effects else [],
@@ -132,7 +138,7 @@ class State:
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.outcome is None]
 
-    def parking(self, call: Call) -> str:
+    def approval_key(self, call: Call) -> str:
         """The name of the question that `call` is parked with. A decision answers just that one."""
         return digest([len(self.turns), call.id, self.parkings[call.id], call.name, call.input])
 
@@ -143,15 +149,15 @@ class State:
 
     def next_without(self) -> frozenset[e.Extra]:
         """The extras that the next request goes without."""
-        if not self.on_trial:
+        if not self.unproven_repairs:
             return self.without
-        return self.without.union(*(repair.without for repair in self.on_trial))
+        return self.without.union(*(repair.without for repair in self.unproven_repairs))
 
     def next_history(self) -> History:
         """The history as the next request has it."""
-        if not any(map(repairs.changes_history, self.on_trial)):
+        if not any(map(repairs.changes_history, self.unproven_repairs)):
             return self.conversation.history
-        return History(repairs.applied(self.conversation.history.messages(), self.on_trial))
+        return History(repairs.applied(self.conversation.history.messages(), self.unproven_repairs))
 
     def apply(self, entry: e.Entry) -> None:
         if not isinstance(entry, e.Decided | e.Cancelled | e.Returned):  # Those are timed by another clock.
@@ -198,9 +204,9 @@ class State:
             self.started = replace(self.started, prompt=entry.prompt, context=entry.context, withheld=False)
             self._take_prompt()
         if self.status == "failed":
-            self.token = None  # It may be what failed, and it does not keep for long.
+            self.resumption_token = None  # It may be what failed, and it does not keep for long.
         self.ended = self.cancelled = None
-        self.on_trial = []
+        self.unproven_repairs = []
         self.limits = self.limits.updated(entry.limits)
         self.setbacks.clear()
         self.failed_summaries.clear()
@@ -223,7 +229,7 @@ class State:
 
     def _replied(self, entry: e.Replied) -> None:
         assert self.asked
-        summary = self.asked.summary
+        summary = self.asked.forbids_tools
         self._keep_repairs()
         self._spend(entry.usage, entry.cost)
         self.estimated |= entry.estimated
@@ -245,12 +251,12 @@ class State:
             self.room = max(self.room, self.asked.max_tokens)
         if entry.verdict in KEPT or (self.overflowed and not self.text_goes_on):
             self.text = self.text + text if self.text_goes_on else text or self.text
-            self.output_text = (self.output_text if self.token else "") + closing_text(entry.content)
+            self.output_text = (self.output_text if self.resumption_token else "") + closing_text(entry.content)
             self.text_goes_on = entry.verdict in ("cut_text", "paused") and (self.text_goes_on or bool(text))
         elif entry.verdict == "empty" and not self.text_goes_on and not summary:
             self.text = self.output_text = ""
         if entry.verdict in KEPT:
-            self.token = token
+            self.resumption_token = token
         self.reply, self.asked = entry, None
         self.turns.append(
             Turn(
@@ -285,12 +291,12 @@ class State:
         self.malformed |= entry.malformed
         return calls
 
-    def _broke(self, entry: e.Broke) -> None:
+    def _broke(self, entry: e.RequestFailed) -> None:
         self._spend(entry.usage, entry.cost)
-        self.held += entry.held
-        self.estimated |= entry.cost + entry.held > 0 and entry.cause != "no_summary"
+        self.unconfirmed += entry.unconfirmed
+        self.estimated |= entry.cost + entry.unconfirmed > 0 and entry.cause != "no_summary"
         self.broken.append(entry)
-        self.has_unseen_effects |= bool(self.asked and self.asked.has_effects and entry.cost + entry.held > 0)
+        self.has_unseen_effects |= bool(self.asked and self.asked.has_effects and entry.cost + entry.unconfirmed > 0)
         if self.asked and self.asked.compacts and entry.cause:
             self.failed_summaries[entry.cause] += 1
         elif entry.cause == "too_long":
@@ -310,38 +316,38 @@ class State:
             self.reply = None
 
     def _repaired(self, entry: e.Repaired) -> None:
-        self.on_trial = self.on_trial[: entry.keeps] + ([entry] if repairs.is_a_change(entry) else [])
+        self.unproven_repairs = self.unproven_repairs[: entry.keeps] + ([entry] if repairs.is_a_change(entry) else [])
 
     def _keep_repairs(self) -> None:
-        if not self.on_trial:
+        if not self.unproven_repairs:
             return
         without = self.next_without()
         if "container" in without:
             self.container = None
         self.without = without - {"container"}
-        if any(map(repairs.changes_history, self.on_trial)):
-            self.server_calls -= self.conversation.repair(self.on_trial)
+        if any(map(repairs.changes_history, self.unproven_repairs)):
+            self.server_calls -= self.conversation.repair(self.unproven_repairs)
         self.cache.forget()
-        self.repairs += self.on_trial
-        self.on_trial = []
+        self.repairs += self.unproven_repairs
+        self.unproven_repairs = []
 
     def _renewing(self, entry: e.Renewing) -> None:
         self.renewing = entry.reserved
-        self.held += entry.reserved
+        self.unconfirmed += entry.reserved
 
     def _renewed(self, entry: e.Renewed) -> None:
-        self.held, self.renewing = max(0, self.held - self.renewing), 0
+        self.unconfirmed, self.renewing = max(0, self.unconfirmed - self.renewing), 0
         self._spend(entry.usage, entry.cost)
         if entry.usage.prompt:
             self.renewals.append(entry)
             self.cache.renew(entry.at)
 
-    def _missed(self, entry: e.Missed) -> None:
+    def _missed(self, entry: e.CacheMissed) -> None:
         self.turns[-1] = replace(self.turns[-1], cache_miss=entry.cause)
 
-    def _rebased(self, entry: e.Rebased) -> None:
+    def _rebased(self, entry: e.SetupChanged) -> None:
         if entry.model:
-            self.model, self.token = entry.model, None
+            self.model, self.resumption_token = entry.model, None
             self.conversation.unbind()
             self.without = frozenset()
         else:
@@ -356,7 +362,7 @@ class State:
 
     def _decided(self, entry: e.Decided) -> None:
         call = self.calls.get(entry.call)
-        if call and call.needs and entry.parking == self.parking(call):
+        if call and call.needs and entry.approval_key == self.approval_key(call):
             call.needs = None
             call.decisions.append(entry)
 
@@ -372,7 +378,7 @@ class State:
         if (intent := self.at_work.get(entry.call)) and intent.at == entry.intended_at:
             del self.at_work[entry.call]
 
-    def _answered(self, entry: e.Answered) -> None:
+    def _answered(self, entry: e.CallFinished) -> None:
         call = self.calls[entry.call]
         call.outcome, call.result, call.note, call.seconds = entry.outcome, entry.content, entry.note, entry.seconds
         call.effect, call.needs = entry.effect or call.effect, None
@@ -396,7 +402,7 @@ class State:
         self.repeats.effects.update(entry.effects)
         self.repeats.unknown |= entry.unknown
 
-    def _stepped(self, entry: e.Stepped) -> None:
+    def _stepped(self, entry: e.StepFinished) -> None:
         self.steps[entry.key] = entry
 
     def _cancelled(self, entry: e.Cancelled) -> None:
@@ -464,5 +470,5 @@ def _result_block(call: Call) -> Json:
 
 
 _FOLDS: dict[type, Callable[[State, Any], None]] = {
-    kind: getattr(State, f"_{kind.__name__.lower()}") for kind in get_args(e.Entry)
+    kind: getattr(State, f"_{kind.__struct_config__.tag}") for kind in get_args(e.Entry)
 }

@@ -51,14 +51,14 @@ def next_step(state: State, room: Room, check_output: CheckOutput | None) -> Ask
         return cancelled(state)
     if state.repeats.stuck:
         return Finish("stopped", "loop", "the model kept repeating calls that gave the same results.")
-    if state.open_calls() and not state.token:
+    if state.open_calls() and not state.resumption_token:
         return AnswerCalls()
     if state.overflowed and (plan := compaction.plan(state)):
         return plan
     if state.overflowed and state.reply:
         return OUT_OF_ROOM
     step = _next_request(state, max(room.max_tokens, min(state.room * 2, room.max_output)), check_output)
-    if isinstance(step, Ask) and state.has_unseen_effects and not (state.server_calls or state.token):
+    if isinstance(step, Ask) and state.has_unseen_effects and not (state.server_calls or state.resumption_token):
         step = replace(step, note="\n\n".join(filter(None, [notes.UNSEEN_EFFECTS, step.note])))
     if isinstance(step, Ask) and state.overflowed:
         return replace(step, must_shrink=True)
@@ -68,11 +68,11 @@ def next_step(state: State, room: Room, check_output: CheckOutput | None) -> Ask
 
 
 def _next_request(state: State, max_tokens: int, check_output: CheckOutput | None) -> Ask | Finish:
-    after_summary = bool(state.last_asked and state.last_asked.summary)
+    after_summary = bool(state.last_asked and state.last_asked.forbids_tools)
     step: Ask | Finish = Ask(max_tokens)
     if state.reply and not after_summary:
         step = _after_reply(state, state.reply, max_tokens, check_output)
-    elif not state.unsent_blocks(None) and not state.token and not state.server_calls:
+    elif not state.unsent_blocks(None) and not state.resumption_token and not state.server_calls:
         # Only a paused turn may end with the model's own words.
         needs_a_word = after_summary or state.conversation.history.last_role == "assistant"
         step = Ask(max_tokens, notes.GO_ON if needs_a_word else None)
@@ -81,7 +81,7 @@ def _next_request(state: State, max_tokens: int, check_output: CheckOutput | Non
 
     if after_summary and not state.reply:  # The request for it broke; its note is in the history.
         return Ask(max_tokens, summary=True)
-    if state.calls and not state.token:
+    if state.calls and not state.resumption_token:
         return Ask(max_tokens, None if state.server_calls else notes.SUMMARISE, summary=True)
     return out_of_turns(state)
 
@@ -115,7 +115,7 @@ def _after_reply(state: State, reply: Replied, max_tokens: int, check_output: Ch
         case "paused":
             if times >= MAX_PAUSES:
                 return Finish("stopped", reply.stop_reason, f"the API paused the turn {times} times in a row.")
-            lost_its_token = reply.stop_reason not in ("pause_turn", "compaction") and not state.token
+            lost_its_token = reply.stop_reason not in ("pause_turn", "compaction") and not state.resumption_token
             return Ask(max_tokens, notes.GO_ON if lost_its_token and not state.server_calls else None)
         case "off_schema":
             if times >= MAX_OFF_SCHEMA:
@@ -152,7 +152,7 @@ def out_of_time(state: State) -> Finish:
 
 def out_of_money(state: State, counted: float, *, above: bool) -> Finish:
     """`state` is the run with the cap, which may be `above` the one that asks, and `counted` is what it has used."""
-    held = state.held + state.children.held
+    held = state.unconfirmed + state.children.unconfirmed
     more = f", ${held:.4f} more is held for broken attempts" if held else ""
     cap = f"${state.limits.usd:g}" + (f" on {state.started.run_id}" if above else "")
     used = f"${max(0, counted - held):.4f} is spent{more}"

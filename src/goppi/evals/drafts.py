@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from goppi.core.display import CONTROLS
 from goppi.core.entries import Entry, Resumed, Started
 from goppi.core.errors import Conflict, SetupError
 from goppi.core.run import Call
@@ -22,6 +21,7 @@ from goppi.evals.recording import RAN, Recording
 from goppi.evals.suite import case_fields, is_json_lines, recording_path
 from goppi.runtime.builtins import reader, searcher
 from goppi.store.base import Store
+from goppi.text.display import CONTROLS
 
 _DUMPER = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
 
@@ -33,7 +33,7 @@ class Draft:
         stored = store.load(run_id)
         if stored.started.kind != "agent":
             raise SetupError(f"{run_id} is a {stored.started.kind}; give one of its runs.")
-        if stored.held:
+        if stored.is_claimed:
             raise Conflict(f"Run {run_id} is still running; wait for it, or cancel it.")
         recording, state = Recording.of(store, run_id), stored.state()
         starts = [entry for entry in recording.journals[run_id] if isinstance(entry, Started)]

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from goppi.agent import Agent
-from goppi.core.entries import Stepped
+from goppi.core.entries import StepFinished
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 from goppi.core.steps import Finish
@@ -121,7 +121,13 @@ class _Evaluation:
         async with open_group(writer, new_id("eval"), "workflow", report.WORKFLOW, limits, None) as group:
             began, trials = time.monotonic(), await self._try_all(group)
             found = self._report(group, trials)
-            step = Stepped(time.time(), "report", report.STEP, msgspec.to_builtins(found), time.monotonic() - began)
+            step = StepFinished(
+                at=time.time(),
+                key="report",
+                name=report.STEP,
+                value=msgspec.to_builtins(found),
+                seconds=time.monotonic() - began,
+            )
             await group.node.tell(step, durable=True)
             if failed := next((setting for setting in found.settings if not setting.passed), None):
                 group.finish = Finish("failed", "gate", f"{summary(failed)}.")

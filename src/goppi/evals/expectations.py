@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from goppi.core.display import counted
 from goppi.core.run import Call, Run
 from goppi.core.values import decode, encode
 from goppi.evals.fields import Field
@@ -15,6 +14,7 @@ from goppi.evals.measures import NOUNS, figure
 from goppi.evals.patterns import CallPattern, brief, composed, fits
 from goppi.evals.regexes import Regex
 from goppi.evals.report import Measure, Measures
+from goppi.text.display import counted
 
 _CEILINGS: dict[str, Measure] = {
     "max_turns": "turns",

@@ -3,9 +3,9 @@
 import re
 from xml.etree import ElementTree
 
-from goppi.core.display import escaped
 from goppi.evals.report import Report
 from goppi.evals.wording import explanation
+from goppi.text.display import escaped
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")  # Not even as a reference.
 

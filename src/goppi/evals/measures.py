@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from goppi.claude.prices import Pricer, Rates
-from goppi.core.display import dollars
 from goppi.core.entries import Usage
 from goppi.core.replies import SERVER_CALLS
 from goppi.core.run import Call, Run
 from goppi.evals.report import Measure, Measures
+from goppi.text.display import dollars
 
 NOUNS: dict[Measure, str] = {"turns": "turns", "tool_calls": "tool calls", "tokens": "tokens", "cost": "cost"}
 Tree = Mapping[str, Run[Any]]  # By id, runs and all that are below them.

@@ -20,9 +20,9 @@ class CaseTest:
 
     def check(self, agent: "Agent[Any]", **options: Any) -> "CaseResult":
         """Run the case, and fail the test if the gate does. The options are those of `evaluate`."""
-        from goppi.core.display import harmless
         from goppi.evals.evaluation import evaluate
         from goppi.evals.wording import explanation
+        from goppi.text.display import harmless
 
         if (options := self.options | options).get("update"):
             raise TypeError("A test sees only its own case; write the baseline with goppi eval --update")

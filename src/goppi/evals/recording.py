@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from goppi.core.entries import Answered, Decided, Entry, Rebased, Setup, Spawned, Started, decode_setup
+from goppi.core.entries import CallFinished, Decided, Entry, Setup, SetupChanged, Spawned, Started, decode_setup
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.values import Content, as_blocks, text_block
 from goppi.evals.fields import read_text
@@ -35,9 +35,9 @@ class Recording(msgspec.Struct, omit_defaults=True):
         stored = store.load(run_id)
         self.journals[run_id] = [_impersonal(entry) for entry in stored.inherited + stored.entries]
         for entry in self.journals[run_id]:
-            if isinstance(entry, Started | Rebased) and entry.setup not in self.setups:
+            if isinstance(entry, Started | SetupChanged) and entry.setup not in self.setups:
                 self.setups[entry.setup] = decode_setup(store.blob(entry.setup))
-            elif isinstance(entry, Answered) and entry.stored:
+            elif isinstance(entry, CallFinished) and entry.stored:
                 self.stored[entry.stored] = store.blob(entry.stored).decode()
             elif isinstance(entry, Spawned) and entry.call and entry.child not in self.journals:
                 with suppress(NotFound):  # Its process ended before it began.
@@ -56,8 +56,10 @@ class Recording(msgspec.Struct, omit_defaults=True):
             bool(entries)
             and self.inner.keys() <= self.journals.keys()
             and all(journal and isinstance(journal[0], Started) for journal in self.journals.values())
-            and all(entry.setup in self.setups for entry in entries if isinstance(entry, Started | Rebased))
-            and all(entry.stored in self.stored for entry in entries if isinstance(entry, Answered) and entry.stored)
+            and all(entry.setup in self.setups for entry in entries if isinstance(entry, Started | SetupChanged))
+            and all(
+                entry.stored in self.stored for entry in entries if isinstance(entry, CallFinished) and entry.stored
+            )
         )
 
     def to_json(self) -> str:

@@ -11,16 +11,16 @@ from goppi.claude.request import Template
 from goppi.claude.stream import Reader
 from goppi.claude.transport import Transport
 from goppi.core.entries import (
-    Answered,
     Asked,
-    Broke,
+    CallFinished,
     Compacted,
     Ended,
     Entry,
     Extra,
-    Rebased,
     Repaired,
     Replied,
+    RequestFailed,
+    SetupChanged,
     Spawned,
     Started,
     Usage,
@@ -48,17 +48,17 @@ class _Tape:
         self.last_start = [entry for entry in entries if isinstance(entry, Started)][-1]
         first = 0 if whole else entries.index(self.last_start)
         self.entries, self.state = entries[first:], State(entries[:first])
-        self.answers: dict[str, Answered] = {}  # These two by the ids of the calls that have been played.
+        self.answers: dict[str, CallFinished] = {}  # These two by the ids of the calls that have been played.
         self.children: dict[str, str] = {}
         self._played = -1  # The position of the last reply that has been played.
         self.exchanges = self._exchanges()
 
-    def _exchanges(self) -> Iterator[tuple[Asked, Replied | Compacted | Broke]]:
+    def _exchanges(self) -> Iterator[tuple[Asked, Replied | Compacted | RequestFailed]]:
         for position, entry in enumerate(self.entries):
             asked = self.state.asked
-            if asked and isinstance(entry, Replied | Compacted | Broke) and self._matters(position):
+            if asked and isinstance(entry, Replied | Compacted | RequestFailed) and self._matters(position):
                 for later in takewhile(lambda later: not isinstance(later, Asked), self._after(position)):
-                    if isinstance(later, Answered):
+                    if isinstance(later, CallFinished):
                         self.answers[later.call] = later
                     elif isinstance(later, Spawned) and later.call:
                         self.children[later.call] = later.child
@@ -78,10 +78,10 @@ class _Tape:
         """A broken attempt that was simply made again is left out."""
         entry, following = self.entries[position], self.entries[position + 1 : position + 3]
         if (
-            not isinstance(entry, Broke)
+            not isinstance(entry, RequestFailed)
             or entry.cause
             or entry.refusal
-            or (following and isinstance(following[0], Rebased))
+            or (following and isinstance(following[0], SetupChanged))
         ):
             return True
         return len(following) == 1 and isinstance(following[0], Ended) and following[0].status == "failed"
@@ -115,9 +115,9 @@ class Player(Transport):
         outcome = None if self.difference else self._compare(scope, body, betas)
         if outcome is None:
             raise Failure("replay", "a request differs from the recorded one", retryable=False, sent=False)
-        if isinstance(outcome, Broke) and (refusal := outcome.refusal):
+        if isinstance(outcome, RequestFailed) and (refusal := outcome.refusal):
             raise api_failure(refusal.status, {}, {"message": refusal.message})
-        if isinstance(outcome, Broke):
+        if isinstance(outcome, RequestFailed):
             kind = "request_too_large" if outcome.cause == "too_long" else "invalid_request_error"
             raise Failure(kind, outcome.error, retryable=False, status=400)
         reader.begin(200, {"content-type": "application/json"})
@@ -161,7 +161,7 @@ class Player(Transport):
                 return f"replay: the run ended before the recorded request for {where}"
         return self.difference
 
-    def _compare(self, scope: Scope, body: list[bytes], betas: str) -> Replied | Compacted | Broke | None:
+    def _compare(self, scope: Scope, body: list[bytes], betas: str) -> Replied | Compacted | RequestFailed | None:
         state, tape = scope.state, self._tape(scope)
         assert state.asked
         purpose = "a summary before " if state.asked.compacts else ""

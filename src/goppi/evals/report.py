@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 import msgspec
 from msgspec import Struct
 
-from goppi.core.entries import Stepped
+from goppi.core.entries import StepFinished
 from goppi.store.base import Store, Summary
 
 WORKFLOW, STEP = "eval", "eval report"
@@ -83,6 +83,6 @@ def list_evals(store: Store, before: str | None = None) -> Iterator[Summary]:
 def load_report(store: Store, eval_id: str) -> Report | None:
     """None for an eval that is still running or was interrupted, and for any other run."""
     for entry in reversed(store.load(eval_id).entries):
-        if isinstance(entry, Stepped) and entry.name == STEP:
+        if isinstance(entry, StepFinished) and entry.name == STEP:
             return msgspec.convert(entry.value, Report)
     return None

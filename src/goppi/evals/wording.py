@@ -1,8 +1,8 @@
 """A report in words, the same for a terminal, JUnit and pytest."""
 
-from goppi.core.display import counted
 from goppi.evals.patterns import brief
 from goppi.evals.report import CaseResult, SettingResult
+from goppi.text.display import counted
 
 _MOST_LINES = 10
 

@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
-from goppi.core.terms import HUMPS
+from goppi.text.search_terms import HUMPS
 
 _SENTENCES = re.compile(r"(?<=[.!?。])\s+|\n\s*\n|\n\s*[-*] ")
 _SAYS_WHEN = re.compile(

@@ -11,12 +11,12 @@ from msgspec import Struct, structs
 
 from goppi.claude.models import CURRENT_MODELS, is_claude, plain_id
 from goppi.claude.prices import tariff
-from goppi.core.charges import BROKEN, DAY, charges
 from goppi.core.entries import Usage
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.state import State
 from goppi.core.values import Json
 from goppi.store.base import Spend, Store, Summary, listed_prompt
+from goppi.store.charges import BROKEN, DAY, charges
 
 LISTED_RUNS = 10
 OTHER_RUNS = "(other runs)"

@@ -104,7 +104,7 @@ class Spans:
             match entry:
                 case e.Asked() | e.Renewing():
                     asked = entry
-                case e.Replied() | e.Compacted() | e.Broke() | e.Renewed() if asked:
+                case e.Replied() | e.Compacted() | e.RequestFailed() | e.Renewed() if asked:
                     yield self._request(position, asked, entry)
                 case e.Intended():
                     intents[entry.call] = entry
@@ -113,9 +113,9 @@ class Spans:
                     span.children = list(self._below(entry, stretch))
                     span.end = max([span.end, *(child.end for child in span.children)])
                     yield span
-                case e.Answered() if entry.call in delegations:
+                case e.CallFinished() if entry.call in delegations:
                     _conclude(delegations.pop(entry.call), entry)
-                case e.Answered():
+                case e.CallFinished():
                     intent = intents.pop(entry.call, None)
                     if entry.seconds or (entry.began and not intent):
                         start = entry.began or entry.at - entry.seconds
@@ -125,7 +125,7 @@ class Spans:
                     yield _conclude(self._call(position, entry.call, start, end, entry.input), entry)
 
     def _request(
-        self, position: int, asked: e.Asked | e.Renewing, entry: e.Replied | e.Compacted | e.Broke | e.Renewed
+        self, position: int, asked: e.Asked | e.Renewing, entry: e.Replied | e.Compacted | e.RequestFailed | e.Renewed
     ) -> Span:
         usage, model = entry.usage, self._started.model
         attributes: dict[str, Any] = _PROVIDER | {
@@ -144,7 +144,7 @@ class Spans:
             attributes |= {"gen_ai.request.max_tokens": asked.max_tokens, "goppi.request.id": entry.request_id}
         span = self._span(position, "chat", model, start, entry.at, attributes)
         span.is_request = True
-        if isinstance(entry, e.Broke):  # What follows the colon is the server's, and may quote the request.
+        if isinstance(entry, e.RequestFailed):  # What follows the colon is the server's, and may quote the request.
             span.attributes["error.type"], span.content["goppi.error"] = entry.error.partition(":")[0], entry.error
         elif isinstance(entry, e.Replied):
             span.attributes |= {
@@ -193,7 +193,7 @@ class Spans:
             self._calls |= {block["id"]: block for block in entry.content if block["type"] == "tool_use"}
 
 
-def _conclude(span: Span, entry: e.Answered) -> Span:
+def _conclude(span: Span, entry: e.CallFinished) -> Span:
     span.attributes |= {
         "goppi.tool.effect": entry.effect,
         "goppi.tool.outcome": entry.outcome,

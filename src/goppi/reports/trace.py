@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from goppi.core import entries as e
-from goppi.core import repairs
-from goppi.core.display import counted
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED, State
 from goppi.store.base import Store, Stored
 from goppi.store.trees import catch_up
+from goppi.text.display import counted
 
 SpanKind = Literal["model", "tool", "broken", "compaction", "step"]
 IncidentKind = Literal[
@@ -66,7 +65,7 @@ def trace_of(store: Store, stored: Stored) -> Trace:
     for entry in [*stored.entries, *stored.inbox.values()]:
         state.apply(entry)
         tracer.follow(entry)
-    trace.run = state.snapshot(abandoned=not stored.held, below=catch_up(store, state))
+    trace.run = state.snapshot(abandoned=not stored.is_claimed, below=catch_up(store, state))
     return trace
 
 
@@ -84,7 +83,7 @@ class _Tracer:
         state, turns = self.state, len(self.state.turns)
         for repair in state.repairs[self._repairs :]:  # This entry has shown that they work.
             after_turn = turns - isinstance(entry, e.Replied)
-            self.trace.incidents.append(Incident("repair", repair.at, after_turn, repairs.described(repair)))
+            self.trace.incidents.append(Incident("repair", repair.at, after_turn, _described(repair)))
         self._repairs = len(state.repairs)
         match entry:
             case e.Asked():
@@ -92,7 +91,7 @@ class _Tracer:
             case e.Replied():
                 self.trace.asked[turns] = self._position
                 self._span("model", "model", turns, entry.seconds)
-            case e.Answered() if entry.outcome in ("ok", "error", "unknown"):
+            case e.CallFinished() if entry.outcome in ("ok", "error", "unknown"):
                 began = self._spawned.pop(entry.call, None)
                 seconds = entry.seconds if began is None else state.seconds - began
                 self._span("tool", state.calls[entry.call].name, turns, seconds)
@@ -100,9 +99,9 @@ class _Tracer:
                 self._spawned.setdefault(entry.call or entry.child, state.seconds)
             case e.Tallied() if entry.child in self._spawned:  # Of a group; a subagent's time is that of its call.
                 self._span("tool", "children", 0, state.seconds - self._spawned.pop(entry.child))
-            case e.Stepped():
+            case e.StepFinished():
                 self._span("step", entry.name, 0, entry.seconds)
-            case e.Broke():
+            case e.RequestFailed():
                 self._span("broken", "broken attempts", turns + 1, entry.seconds)
                 self._note("broken attempt", entry, entry.error, entry.cost, request=self._position)
             case e.Compacted():
@@ -112,7 +111,7 @@ class _Tracer:
                 self._note("compaction", entry, text, entry.cost, summary, self._position)
             case e.Renewed() if entry.usage.prompt:
                 self._note("cache renewal", entry, f"kept {entry.usage.prompt:,} tokens cached", entry.cost)
-            case e.Rebased():
+            case e.SetupChanged():
                 self._note("new prefix", entry, entry.why)
             case e.Cancelled():
                 self._note(
@@ -139,3 +138,10 @@ class _Tracer:
         self, kind: IncidentKind, entry: e.Entry, text: str, cost: float = 0, body: str = "", request: int | None = None
     ) -> None:
         self.trace.incidents.append(Incident(kind, entry.at, len(self.state.turns), text, cost, body, request))
+
+
+def _described(repair: e.Repaired) -> str:
+    changes = [f"left out {' and '.join(repair.without)}"] if repair.without else []
+    if repair.edits:
+        changes.append(f"replaced {counted(len(repair.edits), 'block')} from message {repair.edits[0].path[0]} on")
+    return f"{', '.join(changes) or 'dropped the earlier thinking'}: {repair.why}"

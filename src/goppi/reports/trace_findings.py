@@ -4,9 +4,9 @@ from itertools import pairwise
 from statistics import median_low
 from typing import Literal, NamedTuple
 
-from goppi.core.display import counted, dollars
 from goppi.core.run import Turn
 from goppi.reports.trace import Trace
+from goppi.text.display import counted, dollars
 
 _LEAST_BLOW_UP = 2_000  # Tokens.
 _TIMES_THE_USUAL = 5

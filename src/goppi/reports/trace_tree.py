@@ -22,7 +22,7 @@ class Branch(NamedTuple):
 class Question(NamedTuple):
     state: State  # Of the run that made the call.
     call: Call
-    parking: str
+    approval_key: str
 
 
 class Lineage:
@@ -62,7 +62,7 @@ class Lineage:
     def questions(self, state: State) -> list[Question]:
         """The run's own."""
         calls = [call for call in state.calls.values() if call.needs]
-        return [Question(state, call, state.parking(call)) for call in calls if self.takes_decisions(state)]
+        return [Question(state, call, state.approval_key(call)) for call in calls if self.takes_decisions(state)]
 
 
 def branches(store: Store, children: Sequence[str], depth: int = 0) -> Iterator[Branch]:

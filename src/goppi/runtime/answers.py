@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from goppi.core import events, notes, sizes
 from goppi.core.effects import Answer
-from goppi.core.entries import Answered
+from goppi.core.entries import CallFinished
 from goppi.core.replies import is_from_code
 from goppi.core.run import Call
 from goppi.core.state import call_key
@@ -54,7 +54,7 @@ class Answers:
         after_pause = scope.transport.has_paused(scope.journal.run_id, call.id, measured)
         unchanged = repeatable and not after_pause and scope.state.repeats.is_unchanged(key, content)
         scope.journal.record(
-            Answered(
+            CallFinished(
                 at=now,
                 call=call.id,
                 outcome=answer.outcome,

@@ -13,7 +13,7 @@ from goppi.claude.pacing import Pacer, pacer_for
 from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes
-from goppi.core.entries import Asked, Broke, Compacted, Refusal, Replied
+from goppi.core.entries import Asked, Compacted, Refusal, Replied, RequestFailed
 from goppi.core.steps import Finish
 from goppi.runtime import warming
 from goppi.runtime.repairing import Repairing
@@ -23,7 +23,7 @@ BYTES_A_TOKEN = 3
 _FASTEST_TOKENS_A_SECOND = 1_000  # Bounds what a broken stream can have generated unseen.
 _UNPACED = nullcontext()
 # The entry for a whole reply, given the seconds that it took.
-Conclude = Callable[[float], Replied | Compacted | Broke]
+Conclude = Callable[[float], Replied | Compacted | RequestFailed]
 
 
 class Attempts:
@@ -52,7 +52,7 @@ class Attempts:
         """However it ends, the journal has the request and its outcome."""
         scope, state, journal = self.scope, self.scope.state, self.scope.journal
         journal.record(asked)
-        self._asked, on_trial = asked, state.on_trial
+        self._asked, on_trial = asked, state.unproven_repairs
         began, failure, sent, spent = time.monotonic(), None, False, asked.reserved
         try:
             await journal.commit()
@@ -70,16 +70,16 @@ class Attempts:
                 else:
                     entry = self._broke(reader, failure, asked, quote, seconds, sent=sent)
                 journal.record(entry)
-                if not isinstance(entry, Broke):
+                if not isinstance(entry, RequestFailed):
                     self.repairing.accepted(on_trial)
-                spent = entry.cost + (entry.held if isinstance(entry, Broke) else 0)
+                spent = entry.cost + (entry.unconfirmed if isinstance(entry, RequestFailed) else 0)
             finally:
                 scope.node.purse.settle(asked.reserved, spent)
         return failure
 
     def _broke(
         self, reader: Reader, failure: Failure | None, asked: Asked, quote: Quote, seconds: float, *, sent: bool
-    ) -> Broke:
+    ) -> RequestFailed:
         scope = self.scope
         error = scope.transport.redact(failure.explain(scope.template.setup.model)) if failure else "interrupted"
         reported = reader.message.get("usage") or {}
@@ -93,7 +93,15 @@ class Attempts:
             input_is_known = reported and not (scope.template.has_server_tools or asked.by_server)
             worst = (bill.cost if input_is_known else quote.fixed) + unseen * quote.per_token
         held = max(0, min(worst, asked.reserved) - bill.cost)
-        broke = Broke(time.time(), error, bill.usage, bill.cost, held, seconds, reader.headers.get("request-id"))
+        broke = RequestFailed(
+            at=time.time(),
+            error=error,
+            usage=bill.usage,
+            cost=bill.cost,
+            unconfirmed=held,
+            seconds=seconds,
+            request_id=reader.headers.get("request-id"),
+        )
         if failure and not reader.message and (refusal := self.repairing.refusal_in(failure, asked)):
             return msgspec.structs.replace(broke, refusal=refusal)
         if failure and failure.is_too_long:
@@ -123,7 +131,7 @@ class Attempts:
         await asyncio.sleep(delay)
         return None
 
-    async def _repair(self, failure: Failure, broke: Broke, refusal: Refusal, asked: Asked) -> Finish | None:
+    async def _repair(self, failure: Failure, broke: RequestFailed, refusal: Refusal, asked: Asked) -> Finish | None:
         try:
             is_repaired = await self.repairing.after_refusal(refusal, asked)
         except UnsendablePrompt as cause:

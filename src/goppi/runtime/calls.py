@@ -163,7 +163,15 @@ class Calls:
         journal, tool = self.scope.journal, ready.tool
         had_begun = bool(call.started_at)
         holder = journal.token if tool.reconcile else ""
-        intent = Intended(time.time(), call.id, tool.effect, ready.input, key, tool.stubbed, holder)
+        intent = Intended(
+            at=time.time(),
+            call=call.id,
+            effect=tool.effect,
+            input=ready.input,
+            idempotency_key=key,
+            stubbed=tool.stubbed,
+            holder=holder,
+        )
         journal.record(intent)
         begun, self.performing = False, True
         try:
@@ -231,7 +239,9 @@ class Calls:
         if call.needs != action.needs:
             effect = call.effect if call.started_at and call.effect else self.scope.tools[call.name].effect
             repeat = action.repeat or call.repeat
-            self.scope.journal.record(Parked(time.time(), call.id, action.needs, effect, input, repeat))
+            self.scope.journal.record(
+                Parked(at=time.time(), call=call.id, needs=action.needs, effect=effect, input=input, repeat=repeat)
+            )
         return False
 
 

@@ -46,7 +46,7 @@ async def delegate(scope: Scope, call: Call, ready: Ready, key: str, now: float)
     if not ready.input["task"].strip():
         return Answer("invalid", "Not run: the task is empty.")
     child = call.child or f"{scope.journal.run_id}.{digest(key)[:8]}"
-    run = await ready.tool.advance(scope, Spawned(now, child, call.id, well_formed(ready.input)))
+    run = await ready.tool.advance(scope, Spawned(at=now, child=child, call=call.id, input=well_formed(ready.input)))
     if run.status == "waiting":
         return steps.WAITING
     if run.status != "done" and (halt := scope.node.halted()):

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from goppi.core import effects
-from goppi.core.entries import Answered, Ended, Tallied
+from goppi.core.entries import CallFinished, Ended, Tallied
 from goppi.core.errors import Conflict, NotFound
 from goppi.core.state import INTERRUPTED, State
 from goppi.core.steps import Finish
@@ -36,7 +36,7 @@ async def was_left_open(store: Store, stored: Stored) -> bool:
         bases = (started_of(store, heir).base for heir in store.heirs(stored.started.run_id))
         return any(base and not base.fork for base in bases)
 
-    return not stored.held and await in_thread(has_a_next_message)
+    return not stored.is_claimed and await in_thread(has_a_next_message)
 
 
 async def closed(writer: Writer, stored: Stored) -> Stored:
@@ -48,7 +48,7 @@ async def closed(writer: Writer, stored: Stored) -> Stored:
         last = stored.entries[-1]
         if isinstance(last, Ended) and last.status == "waiting":
             raise _not_ended(run_id, "decide its calls and resume it")
-        if stored.held and not isinstance(last, Ended):
+        if stored.is_claimed and not isinstance(last, Ended):
             break
         try:
             await _close(writer, run_id, is_child=False)
@@ -62,7 +62,11 @@ def answer_open_calls(journal: Journal) -> None:
     """Every call needs a result, or no request is valid again."""
     for call in journal.state.open_calls():
         answer = effects.abandoned(call)
-        journal.record(Answered(time.time(), call.id, answer.outcome, answer.content, call.effect))
+        journal.record(
+            CallFinished(
+                at=time.time(), call=call.id, outcome=answer.outcome, content=answer.content, effect=call.effect
+            )
+        )
 
 
 async def _close(writer: Writer, run_id: str, *, is_child: bool) -> Tallied:

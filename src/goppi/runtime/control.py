@@ -23,7 +23,7 @@ from goppi.tools.results import result_content
 class _Question(NamedTuple):
     run_id: str
     needs: Need
-    parking: str
+    approval_key: str
     ending: tuple[int, Ended] | None  # The position and the entry with which the run began to wait.
 
 
@@ -41,23 +41,32 @@ def decide(
     reason: str | None = None,
     result: Any = None,
     is_error: bool = False,
-    parking: str | None = None,
+    approval_key: str | None = None,
 ) -> None:
-    """`parking` names the question that the person saw, where time may have passed since."""
+    """`approval_key` names the question that the person saw, where time may have passed since."""
     if not isinstance(reason, str | None):  # The journal could not be read again.
         raise SetupError(f"reason= takes text, not {type(reason).__name__}")
     question = _still_open(store, run_id, call_id) or _find(store, run_id, call_id)
     if (question.needs == "settlement") != (verdict == "settled"):
         right = "has begun and its outcome is unknown: settle it" if verdict != "settled" else "needs approve or deny"
         raise Conflict(f"Call {call_id} of run {run_id} {right}.")
-    if parking not in (None, question.parking):
+    if approval_key not in (None, question.approval_key):
         raise Conflict(f"Call {call_id} of run {run_id} now asks something else; look at it again.")
-    parking, content = question.parking, None
+    approval_key, content = question.approval_key, None
     if verdict == "settled":
         content = describe(result_content(result)) if is_error else result_content(result)
-    decision = Decided(time.time(), call_id, parking, verdict, _who(by), well_formed(reason), content, bool(is_error))
+    decision = Decided(
+        at=time.time(),
+        call=call_id,
+        approval_key=approval_key,
+        verdict=verdict,
+        by=_who(by),
+        reason=well_formed(reason),
+        result=content,
+        is_error=bool(is_error),
+    )
     try:
-        store.post(question.run_id, parking, decision)
+        store.post(question.run_id, approval_key, decision)
     except Conflict:
         _find(store, run_id, call_id)  # It raises with who has decided, and how.
         raise
@@ -79,7 +88,7 @@ def _find(store: Store, run_id: str, call_id: str) -> _Question:
         if (call := state.calls.get(call_id)) and call.needs:
             ending = (state.ended_position, state.ended) if state.ended else None
             questions = {
-                (run_id, each.id): _Question(state.started.run_id, each.needs, state.parking(each), ending)
+                (run_id, each.id): _Question(state.started.run_id, each.needs, state.approval_key(each), ending)
                 for each in state.calls.values()
                 if each.needs
             }
@@ -100,14 +109,14 @@ async def cancel(writer: Writer, run_id: str, by: str | None = None) -> None:
     state = await in_thread(lambda: store.load(run_id).state())
     if not state.can_be_cancelled:
         return
-    await in_thread(store.post, run_id, f"{CANCEL}-{os.urandom(8).hex()}", Cancelled(time.time(), _who(by)))
+    await in_thread(store.post, run_id, f"{CANCEL}-{os.urandom(8).hex()}", Cancelled(at=time.time(), by=_who(by)))
     with suppress(Conflict):
         async with open_journal(writer, run_id) as journal:
             await journal.claim()
             if cancelled := journal.state.cancelled:
                 if (parent := journal.state.started.parent) and journal.state.status == "waiting":
                     # Like a decision, this lets the parent go on. It comes first, so that no crash can lose it.
-                    notice = Cancelled(cancelled.at, cancelled.by, run_id)
+                    notice = Cancelled(at=cancelled.at, by=cancelled.by, child=run_id)
                     await in_thread(store.post, parent, f"child-{os.urandom(8).hex()}", notice)
                 loop.stop_clock(journal)
                 await loop.end(journal, steps.cancelled(journal.state))

@@ -82,9 +82,18 @@ def _taker(prompts: Iterable[Any] | AsyncIterable[Any]) -> Callable[[], Awaitabl
 
 def _never_began(group: Group, position: int, error: Exception) -> Run[Any]:
     now, name = time.time(), group.node.journal.state.started.agent
-    started = Started(now, f"{group.run_id}.{position}", name, "", "", {}, [], parent=group.run_id)
+    started = Started(
+        at=now,
+        run_id=f"{group.run_id}.{position}",
+        agent=name,
+        model="",
+        setup="",
+        limits={},
+        prompt=[],
+        parent=group.run_id,
+    )
     detail = f"it could not begin ({type(error).__name__}: {str(error).rstrip('.')})."
-    return State([started, Ended(now, "failed", "not_started", detail)]).snapshot()
+    return State([started, Ended(at=now, status="failed", reason="not_started", detail=detail)]).snapshot()
 
 
 class _Progress:

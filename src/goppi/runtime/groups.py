@@ -74,7 +74,20 @@ async def open_group(
         try:
             await journal.claim()
         except NotFound:
-            journal.record(Started(time.time(), run_id, name, "", "", whole, [], owner=owner, kind=kind, parent=above))
+            journal.record(
+                Started(
+                    at=time.time(),
+                    run_id=run_id,
+                    agent=name,
+                    model="",
+                    setup="",
+                    limits=whole,
+                    prompt=[],
+                    owner=owner,
+                    kind=kind,
+                    parent=above,
+                )
+            )
         else:
             started = journal.state.started
             if (started.kind, started.agent) != (kind, name):
@@ -84,7 +97,7 @@ async def open_group(
                 raise Conflict(f"The {kind} {run_id} was begun for {whose}; use an id of its own for each owner.")
             if started.parent not in (None, above):  # It would bring that one's results, or slip out of its cap.
                 raise Conflict(f"The {kind} {run_id} is a part of {started.parent}; run it there, or use another id.")
-            journal.record(Resumed(time.time(), whole))
+            journal.record(Resumed(at=time.time(), limits=whole))
         async with hold(journal, parent) as group:
             group.limits_for_each = {name: limits.given[name] for name in ("turns", "tokens") if name in limits.given}
             yield group

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from goppi.core.charges import charges
-from goppi.core.entries import Entry, Status
+from goppi.core.entries import Entry
 from goppi.core.errors import GoppiError
 from goppi.core.state import State
 from goppi.core.values import encode
 from goppi.runtime.threads import in_thread
 from goppi.runtime.writer import Writer
-from goppi.store.base import Append, listed_prompt
+from goppi.store.base import Append, Totals, listed_prompt
+from goppi.store.charges import charges
 
 
 class Journal:
@@ -21,7 +21,7 @@ class Journal:
     def __init__(self, writer: Writer, run_id: str) -> None:
         self.writer, self.store, self.run_id = writer, writer.store, run_id
         self.state = State()
-        self.held = False
+        self.is_claimed = False
         self.token = self.store.new_token()
         self._entries: list[bytes] = []
         self._blobs: dict[str, bytes] = {}
@@ -29,13 +29,13 @@ class Journal:
         self._seen: set[str] = set()
         self._failure: Exception | None = None
         self._on_cancel: Callable[[], object] | None = None
-        self._totals: tuple[Status, str | None, int, float] = ("running", None, 0, 0)
+        self._totals = Totals.of(self.state)
 
     async def claim(self, as_left: State | None = None) -> None:
         """Take over a stored run, with the messages that were left for it. `as_left` spares reading all of it again."""
-        self.held = True  # Already, since a claim that is cancelled here may still be made.
+        self.is_claimed = True  # Already, since a claim that is cancelled here may still be made.
         self.state, inbox = await in_thread(self._claim_and_fold, as_left)
-        self._totals = self._current_totals()
+        self._totals = Totals.of(self.state)
         self._take(inbox)
 
     def record(self, entry: Entry) -> None:
@@ -81,7 +81,7 @@ class Journal:
             raise self._failure
         if not self._entries:
             return
-        state, totals = self.state, self._current_totals()
+        state, totals = self.state, Totals.of(self.state)
         seq = state.length - len(self._entries)
         append = Append(
             self.run_id,
@@ -98,20 +98,20 @@ class Journal:
             charges(state) if release else (),
         )
         self._entries, self._blobs, self._taken, self._totals = [], {}, [], totals
-        self.held = True
+        self.is_claimed = True
         try:
             cancel_waits = await self.writer.write(append)
         except Exception as error:
             self._failure = self._failure or error
             raise self._failure from self._failure.__cause__
-        self.held = not release
+        self.is_claimed = not release
         if cancel_waits and not release:
             await self.read_inbox()
 
     async def close(self) -> None:
         self._on_cancel = None  # It refers back to the run, whose memory would wait for the garbage collector.
         self.store.drop_token(self.token)
-        if self.held:
+        if self.is_claimed:
             await in_thread(self.store.release, self.run_id, self.token)
 
     def _claim_and_fold(self, as_left: State | None) -> tuple[State, dict[str, Entry]]:
@@ -132,10 +132,6 @@ class Journal:
                 self.record(message)
                 if self.state.cancelled and self._on_cancel:
                     self._on_cancel()
-
-    def _current_totals(self) -> tuple[Status, str | None, int, float]:
-        state = self.state
-        return state.status, state.ended.reason if state.ended else None, len(state.turns), state.total_cost
 
 
 @asynccontextmanager

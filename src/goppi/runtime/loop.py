@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from goppi.core import events, steps
 from goppi.core.compaction import Compact
-from goppi.core.entries import Broke, Ended, Parked, Resumed
+from goppi.core.entries import Ended, Parked, RequestFailed, Resumed
 from goppi.core.errors import Conflict, SetupError, StoreError
 from goppi.core.run import Run, advice, isolated, resume_command
 from goppi.core.state import INTERRUPTED
@@ -122,7 +122,9 @@ async def _until_halted(scope: Scope, calls: Calls) -> Finish:
 def account_for_crash(journal: Journal) -> None:
     """A request that was in flight when its process died may have cost all that was set aside for it."""
     if asked := journal.state.asked:
-        journal.record(Broke(asked.at, "the process ended during the request", held=asked.reserved))
+        journal.record(
+            RequestFailed(at=asked.at, error="the process ended during the request", unconfirmed=asked.reserved)
+        )
 
 
 def reopen(journal: Journal, resumed: Resumed) -> None:
@@ -147,6 +149,12 @@ async def end(journal: Journal, finish: Finish) -> None:
     for call in journal.state.open_calls():
         settled = call.decisions and call.decisions[-1].verdict == "settled"
         if call.started_at and call.effect == "irreversible" and not call.needs and not settled:
-            journal.record(Parked(now, call.id, "settlement", call.effect, call.input, call.repeat))
-    journal.record(Ended(now, finish.status, finish.reason, finish.detail, finish.continued))
+            journal.record(
+                Parked(
+                    at=now, call=call.id, needs="settlement", effect=call.effect, input=call.input, repeat=call.repeat
+                )
+            )
+    journal.record(
+        Ended(at=now, status=finish.status, reason=finish.reason, detail=finish.detail, continued=finish.continued)
+    )
     await journal.commit(release=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from goppi.core import notes
-from goppi.core.entries import Asked, Missed, Setup, decode_setup
+from goppi.core.entries import Asked, CacheMissed, Setup, decode_setup
 from goppi.core.errors import NotFound
 from goppi.core.state import State
 from goppi.core.values import Json, encode, unmarked
@@ -63,7 +63,7 @@ def is_suspect(scope: Scope, cached: Expectation, asked: Asked) -> bool:
     usage = state.turns[-1].usage
     # The counts of a turn with server tools add up several passes over the prompt.
     least = min(cached.tokens, 1) if template.has_server_tools else cached.tokens * 0.9
-    return usage.cache_read < least and usage.prompt > 0 and not asked.summary
+    return usage.cache_read < least and usage.prompt > 0 and not asked.forbids_tools
 
 
 async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json) -> None:
@@ -71,10 +71,14 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
     if not cached.tokens:
         cause = await _since_previous_run(scope, asked)
     elif idle > cached.lifetime:
-        scope.journal.record(Missed(time.time(), f"the entry expired during a wait of {idle / 60:.0f} minutes"))
+        scope.journal.record(
+            CacheMissed(at=time.time(), cause=f"the entry expired during a wait of {idle / 60:.0f} minutes")
+        )
         return
     elif _was_edited(scope.state, message):
-        scope.journal.record(Missed(time.time(), "the API edited the conversation, as context_management asks"))
+        scope.journal.record(
+            CacheMissed(at=time.time(), cause="the API edited the conversation, as context_management asks")
+        )
         return
     else:
         reason = (message.get("diagnostics") or {}).get("cache_miss_reason") or {}
@@ -82,7 +86,7 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
     if not cause:
         return
     if cached.tokens or usage.cache_write:
-        scope.journal.record(Missed(time.time(), cause))
+        scope.journal.record(CacheMissed(at=time.time(), cause=cause))
     if scope.transport.has_cache and (kind := cause.partition(":")[0]) not in (warned := _seen_of(scope).warned):
         warned.add(kind)
         advice = ". Put changing text in context=" if cause.startswith("system") else ""

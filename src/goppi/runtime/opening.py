@@ -22,9 +22,9 @@ from goppi.core.entries import (
     Cancelled,
     Ended,
     Entry,
-    Rebased,
     Replied,
     Resumed,
+    SetupChanged,
     Spawned,
     Started,
     decode_setup,
@@ -140,7 +140,9 @@ class Engine:
         deps = await self._deps(occasion.deps, task.owner)  # First, since closing a run cannot be undone.
         stored = await continuing.closed(self.writer, stored)
         state = await in_thread(stored.fold, stored.entries)
-        return await self._begin(state, Base(stored.started.run_id, len(stored.entries)), task, deps, occasion)
+        return await self._begin(
+            state, Base(run_id=stored.started.run_id, length=len(stored.entries)), task, deps, occasion
+        )
 
     def _redacted(self, task: Task) -> Task:
         prompt, context = self.transport.redact([task.prompt, task.context])
@@ -201,7 +203,7 @@ class Engine:
         past = sorted(source.repeats.effects)
         task = self._redacted(Task(prompt, fork_id, owner=source.started.owner or owner, past_effects=past))
         deps = await self._deps(occasion.deps, task.owner)
-        return await self._begin(state, Base(run_id, length, fork=True), task, deps, occasion)
+        return await self._begin(state, Base(run_id=run_id, length=length, fork=True), task, deps, occasion)
 
     async def resume(self, run_id: str, occasion: Occasion) -> Run[Any]:
         return await self.take_up(await in_thread(self.writer.store.load, run_id), occasion)
@@ -249,7 +251,7 @@ class Engine:
             deps = await self._deps(occasion.deps, state.started.owner)
             if state.started.needs_deps and deps is None:
                 raise SetupError(f"Run {run_id} was begun with deps, which are never stored; pass deps= again.")
-            resumed, screening = Resumed(time.time(), occasion.limits), _NOT_SCREENED
+            resumed, screening = Resumed(at=time.time(), limits=occasion.limits), _NOT_SCREENED
             if state.started.withheld and task and not (state.ended and state.ended.continued):
                 screening = await self._screen(state.started, task.prompt, deps, occasion)
                 if not screening.denial:
@@ -263,7 +265,9 @@ class Engine:
                 template, tools = self.definition.template, self.definition.tools
                 model = template.setup.model
                 journal.attach(template.digest, template.encoded)
-                journal.record(Rebased(time.time(), template.digest, f"it goes on with {model}", model))
+                journal.record(
+                    SetupChanged(at=time.time(), setup=template.digest, why=f"it goes on with {model}", model=model)
+                )
             return await self._advance(journal, template, tools, deps, occasion, screening)
 
     def _moves_to_its_model(self, state: State) -> bool:

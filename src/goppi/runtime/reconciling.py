@@ -38,7 +38,7 @@ def watch(journal: Journal, intent: Intended) -> Iterator[Callable[[], object] |
     if intent.call not in journal.state.at_work:
         return
     if returned.done():
-        journal.record(Returned(time.time(), intent.call, intent.at))
+        journal.record(Returned(at=time.time(), call=intent.call, intended_at=intent.at))
     else:
         _post_later(returned, journal.store, journal.run_id, intent)
 
@@ -46,7 +46,9 @@ def watch(journal: Journal, intent: Intended) -> Iterator[Callable[[], object] |
 def _post_later(returned: Future[None], store: Store, run_id: str, intent: Intended) -> None:
     def post() -> None:
         with suppress(GoppiError):  # Then the outcome stays unknown, which is safe.
-            store.post(run_id, f"returned-{intent.at}", Returned(time.time(), intent.call, intent.at))
+            store.post(
+                run_id, f"returned-{intent.at}", Returned(at=time.time(), call=intent.call, intended_at=intent.at)
+            )
         _kept_open.remove(store)
 
     _kept_open.append(store)

@@ -91,7 +91,7 @@ class Renewal:
             return None
         began, spent, retry = time.time(), worst, None
         try:
-            scope.journal.record(Renewing(began, worst))
+            scope.journal.record(Renewing(at=began, reserved=worst))
             await scope.journal.commit()
             try:
                 await send(scope, scope.template.renewal(state), reader)
@@ -100,7 +100,8 @@ class Renewal:
                     return None
                 retry = max(_RETRY, failure.retry_after) if failure.retryable else None
             bill = scope.pricer.bill(reader.message.get("usage") or {})
-            scope.journal.record(Renewed(began, bill.usage, spent := bill.cost))
+            spent = bill.cost
+            scope.journal.record(Renewed(at=began, usage=bill.usage, cost=spent))
         finally:
             scope.node.purse.settle(worst, spent)
         await scope.journal.commit()

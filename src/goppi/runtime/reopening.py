@@ -105,7 +105,7 @@ async def _reopen(writer: Writer, group_id: str, parent: Node | None) -> AsyncIt
     async with open_journal(writer, group_id) as journal:
         await journal.claim(left.pop(group_id, None))
         state, status = journal.state, journal.state.status
-        journal.record(Resumed(time.time()))
+        journal.record(Resumed(at=time.time()))
         async with hold(journal, parent, thorough=False) as group:
             yield group.node
             is_whole_map = state.started.kind == "map" and status == "waiting" and not state.children.unfinished

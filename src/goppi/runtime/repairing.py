@@ -39,7 +39,7 @@ class Repairing:
 
     def _forget_refusals(self) -> None:
         self._attempts = self._resends = 0
-        self._foreseen = len(self.scope.state.on_trial)  # Those that stay whatever becomes of the others.
+        self._foreseen = len(self.scope.state.unproven_repairs)  # Those that stay whatever becomes of the others.
         self._search: tuple[object, int, Iterator[Repaired]] | None = None  # A cause, its `keeps`, and what is left.
         self._given_up: set[object] = set()
         self._lessons: dict[int, Refusal] = {}  # What each repair that is on trial was made for.
@@ -56,10 +56,10 @@ class Repairing:
         if state.conversation.attachments:
             try:
                 for repair in await in_thread(self._foresee, note, compacts):
-                    self._record(repair, len(state.on_trial))
+                    self._record(repair, len(state.unproven_repairs))
             except UnsendablePrompt as cause:
                 return Finish("failed", "invalid_request_error", f"the prompt cannot be sent: {cause}.")
-        self._foreseen = len(scope.state.on_trial)
+        self._foreseen = len(scope.state.unproven_repairs)
         return None
 
     def refusal_in(self, failure: Failure, asked: Asked) -> Refusal | None:
@@ -68,7 +68,7 @@ class Repairing:
         # The server's compaction has our own summary to fall back on.
         if asked.by_server or failure.retryable or kind not in _REFUSAL_STATUSES:
             return None
-        refusal = Refusal(_REFUSAL_STATUSES[kind], self.scope.transport.redact(failure.message[:2_000]))
+        refusal = Refusal(status=_REFUSAL_STATUSES[kind], message=self.scope.transport.redact(failure.message[:2_000]))
         is_for_compaction = failure.is_too_long and not (refusal.status == 413 and self._has_attachments())
         return None if is_for_compaction or refusals.cause_of(refusal) in self._given_up else refusal
 
@@ -80,7 +80,7 @@ class Repairing:
         state, cause = self.scope.state, refusals.cause_of(refusal)
         self._attempts += 1
         if not self._search or self._search[0] != cause:  # Another cause shows that the last repair has helped.
-            self._search = cause, len(state.on_trial), self._repairs_for(refusal, asked)
+            self._search = cause, len(state.unproven_repairs), self._repairs_for(refusal, asked)
         _, keeps, candidates = self._search
         repair = await in_thread(next, candidates, None) if self._attempts < MOST_ATTEMPTS else None
         if repair:
@@ -92,7 +92,7 @@ class Repairing:
             return True
         self._given_up.add(cause)
         self._search = None
-        if len(state.on_trial) > self._foreseen:
+        if len(state.unproven_repairs) > self._foreseen:
             self._record(Repaired(at=0, why="no repair helped"), self._foreseen)
         return False
 
@@ -104,10 +104,10 @@ class Repairing:
         if "container" in extras.present(self.scope.template.setup, state, asked):
             draft = await in_thread(self._draft, None, asked.compacts)
             self._record(
-                draft.without_extras(["container"], "the container seems to have expired"), len(state.on_trial)
+                draft.without_extras(["container"], "the container seems to have expired"), len(state.unproven_repairs)
             )
-        elif state.on_trial and state.on_trial[-1].without == ["container"]:
-            self._record(Repaired(at=0, why="the container was not the cause"), len(state.on_trial) - 1)
+        elif state.unproven_repairs and state.unproven_repairs[-1].without == ["container"]:
+            self._record(Repaired(at=0, why="the container was not the cause"), len(state.unproven_repairs) - 1)
 
     async def shrink(self, note: str | None) -> bool:
         """For a request that is too long though nothing is left to summarise. False if nothing can be removed."""
@@ -115,7 +115,7 @@ class Repairing:
         repair = await in_thread(lambda: refusals.without_largest(self._draft(note, 0)))
         if not repair or self._attempts >= MOST_ATTEMPTS:
             return False
-        self._record(repair, len(self.scope.state.on_trial))
+        self._record(repair, len(self.scope.state.unproven_repairs))
         return True
 
     def accepted(self, kept: list[Repaired]) -> None:
@@ -147,8 +147,8 @@ class Repairing:
             unbinds = not repairs.IN_PREFIX.isdisjoint(unwanted) and state.conversation.history.count
             why = "the API refused this in an earlier run"
             repair = Repaired(at=0, why=why, thinking_from=0 if unbinds else None, without=unwanted)
-            self._record(repair, len(state.on_trial))
-            self._foreseen = len(state.on_trial)
+            self._record(repair, len(state.unproven_repairs))
+            self._foreseen = len(state.unproven_repairs)
 
     def _foresee(self, note: str | None, compacts: int) -> list[Repaired]:
         scope, template = self.scope, self.scope.template
@@ -183,7 +183,7 @@ class Repairing:
             messages.append({"role": "user", "content": unsent})
         position = conversation.history.count if conversation.task_position is None else conversation.task_position
         blocks = messages[position]["content"] if position < len(messages) else []
-        messages = repairs.applied(messages, state.on_trial)[: compacts or None]
+        messages = repairs.applied(messages, state.unproven_repairs)[: compacts or None]
         return Draft(
             messages=messages,
             accepted=conversation.accepted,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from goppi.claude.stream import Reader
 from goppi.core import events, notes
 from goppi.core.compaction import Compact
-from goppi.core.entries import Asked, Broke, Compacted
+from goppi.core.entries import Asked, Compacted, RequestFailed
 from goppi.core.steps import Finish
 from goppi.core.values import Json, text_block, text_of
 from goppi.runtime.attempts import Attempts
@@ -31,7 +31,14 @@ async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | N
     if not (max_tokens := await scope.node.purse.reserve(quote, max(template.setup.max_tokens, _SUMMARY_ROOM))):
         return scope.node.out_of_money()
     asked = Asked(
-        time.time(), max_tokens, quote.total(max_tokens), notes.COMPACT, no_tools, one_hour, step.messages, by_server
+        at=time.time(),
+        max_tokens=max_tokens,
+        reserved=quote.total(max_tokens),
+        note=notes.COMPACT,
+        forbids_tools=no_tools,
+        one_hour=one_hour,
+        compacts=step.messages,
+        by_server=by_server,
     )
     reader, before = Reader(), len(state.compactions)
     failure = await attempts.make(asked, quote, reader, partial(_compacted, scope, reader, asked))
@@ -43,13 +50,22 @@ async def compact(scope: Scope, attempts: Attempts, step: Compact) -> Finish | N
     return await attempts.recover(failure) if failure else None
 
 
-def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Compacted | Broke:
+def _compacted(scope: Scope, reader: Reader, asked: Asked, seconds: float) -> Compacted | RequestFailed:
     message, request_id = reader.message, reader.headers.get("request-id")
     bill = scope.pricer.bill_reply(message)
     if (summary := _summary(message, by_server=asked.by_server)) is None:
         error = f"the request for a summary gave none ({message['stop_reason']})"
         cause = "too_long" if message["stop_reason"] == "model_context_window_exceeded" else "no_summary"
-        return Broke(time.time(), error, bill.usage, bill.cost, 0, seconds, request_id, cause)  # type: ignore[arg-type]
+        return RequestFailed(
+            at=time.time(),
+            error=error,
+            usage=bill.usage,
+            cost=bill.cost,
+            unconfirmed=0,
+            seconds=seconds,
+            request_id=request_id,
+            cause=cause,  # type: ignore[arg-type]
+        )
     note = notes.TASK_FOLLOWS if scope.state.conversation.will_restate_task(asked.compacts) else notes.AFTER_SUMMARY
     # Newer models bind thinking to the part that is gone. Those with a thinking budget do not, and need it.
     thinking = scope.template.setup.fields.get("thinking") or {}

@@ -36,7 +36,7 @@ class Node:
         """Tell the parent, and catch up with children that a crash or another process left ahead of their tallies."""
         state = self.journal.state
         if self.parent:
-            await self.parent.tell(spawned or Spawned(time.time(), self.journal.run_id))
+            await self.parent.tell(spawned or Spawned(at=time.time(), child=self.journal.run_id))
         if children := state.children.unfinished if thorough else state.children.untallied:
             tallies, self.pending_below = await in_thread(look_below, self.journal.store, state, children, time.time())
             for tally in tallies:
@@ -44,7 +44,7 @@ class Node:
                 if not known or tally.child in state.children.untallied or tally != replace(known, at=tally.at):
                     self.journal.record(tally)
         above = self.parent.purse if self.parent else self._allowance
-        self.purse = Purse(state.limits.usd, state.total_cost + state.total_held, above)
+        self.purse = Purse(state.limits.usd, state.total_cost + state.total_unconfirmed, above)
 
     async def close(self) -> None:
         if parent := self.parent:

@@ -34,7 +34,7 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
         return unsendable
     if step.must_shrink and state.broken[-1].cause and not await attempts.repairing.shrink(step.note):
         return steps.OUT_OF_ROOM
-    reader, cached, is_repaired = _reader(scope, calls, step), misses.expectation(state), bool(state.on_trial)
+    reader, cached, is_repaired = _reader(scope, calls, step), misses.expectation(state), bool(state.unproven_repairs)
     with await warming.take_turn(scope, reader):
         one_hour = scope.wants_one_hour()
         quote = scope.template.quote(state, step.note, scope.pricer, summary=step.summary, one_hour=one_hour)
@@ -45,7 +45,7 @@ async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Fini
             max_tokens=max_tokens,
             reserved=quote.total(max_tokens),
             note=step.note,
-            summary=step.summary,
+            forbids_tools=step.summary,
             one_hour=one_hour,
             has_effects="mcp_servers" in scope.template.setup.fields,
             is_last=scope.is_last and not scope.template.setup.tools,
@@ -102,22 +102,23 @@ def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: 
         bill = scope.pricer.bill({"input_tokens": quote.tokens, "output_tokens": output})
     stop_reason, content, details = message["stop_reason"], usable(message["content"]), message.get("stop_details")
     return Replied(
-        time.time(),
-        judge(stop_reason, content, details, typed=setup.typed, summary=asked.summary),
-        stop_reason,
-        content,
-        bill.usage,
-        bill.cost,
-        seconds,
-        bill.context_tokens - (_read_again(reader, bill.usage) if scope.template.has_server_tools else 0),
-        message.get("model") or setup.model,
-        message.get("id"),
-        reader.headers.get("request-id"),
-        bill.estimated or guessed,
-        details,
-        (message.get("container") or {}).get("id"),
-        reader.malformed,
-        bill.split,
+        at=time.time(),
+        verdict=judge(stop_reason, content, details, typed=setup.typed, summary=asked.forbids_tools),
+        stop_reason=stop_reason,
+        content=content,
+        usage=bill.usage,
+        cost=bill.cost,
+        seconds=seconds,
+        context_tokens=bill.context_tokens
+        - (_read_again(reader, bill.usage) if scope.template.has_server_tools else 0),
+        model=message.get("model") or setup.model,
+        message_id=message.get("id"),
+        request_id=reader.headers.get("request-id"),
+        estimated=bill.estimated or guessed,
+        stop_details=details,
+        container=(message.get("container") or {}).get("id"),
+        malformed=reader.malformed,
+        split=bill.split,
     )
 
 

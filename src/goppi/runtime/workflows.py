@@ -12,7 +12,7 @@ from contextvars import ContextVar, copy_context
 from types import TracebackType
 from typing import Any, Self
 
-from goppi.core.entries import Stepped
+from goppi.core.entries import StepFinished
 from goppi.core.errors import Conflict, SetupError
 from goppi.core.limits import Limits, check_limits
 from goppi.core.run import Run, check_id
@@ -161,7 +161,9 @@ class Workflow:
     async def _record(self, group: Group, key: str, name: str, value: Any, began: float) -> Any:
         value = as_json(value, f"The step {name!r} ran, but its result")
         seconds = round(time.monotonic() - began, 4)
-        await group.node.tell(Stepped(time.time(), key, well_formed(name), value, seconds), durable=True)
+        await group.node.tell(
+            StepFinished(at=time.time(), key=key, name=well_formed(name), value=value, seconds=seconds), durable=True
+        )
         return decode(encode(value))
 
 

@@ -58,7 +58,7 @@ async def shown_with_length(service: Service, started: Started) -> tuple[Run[Any
         check_is_same_run(started, stored.started)
         state = stored.state()
         below = trees.catch_up(store, state)
-        run = state.snapshot(output.parse if output else None, abandoned=not stored.held, below=below)
+        run = state.snapshot(output.parse if output else None, abandoned=not stored.is_claimed, below=below)
         return served.as_shown(run, scheduled=scheduled), len(stored.entries)
 
     return await service.read(load)

@@ -65,14 +65,14 @@ class Narrator:
                 self._verdict = None
             case e.Replied():
                 self._replied(entry)
-            case e.Answered():
+            case e.CallFinished():
                 result = {"id": entry.call, "name": self._names.get(entry.call), "result": entry.content}
                 self._numbered(
                     "tool_result", result | {"outcome": entry.outcome, "seconds": entry.seconds, "turn": turn}
                 )
             case e.Started():
                 self._numbered("start", {"run_id": self._run_id})
-            case e.Broke():
+            case e.RequestFailed():
                 self._told = {"text": 0, "thinking": 0}
                 self._numbered("retry", {"turn": turn + 1, "reason": entry.error})
             case e.Decided():

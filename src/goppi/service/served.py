@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from goppi.core.entries import Answered, Ended, Entry, Replied, Resumed
+from goppi.core.entries import CallFinished, Ended, Entry, Replied, Resumed
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED
 from goppi.core.values import digest
@@ -40,7 +40,7 @@ def fruitless_attempts(entries: list[Entry]) -> int:
     """How often the run has been taken up since it last got anywhere."""
     attempts = 0
     for entry in reversed(entries):
-        if isinstance(entry, Replied | Answered | Ended):
+        if isinstance(entry, Replied | CallFinished | Ended):
             break
         attempts += isinstance(entry, Resumed)
     return attempts

@@ -77,7 +77,7 @@ async def cancel(service: Service, caller: Caller, run_id: str) -> Started:
     await control.cancel(service.runner.writer, run_id, caller.name)
     if started.parent:
         await service.wake(run_id)
-    elif not before.held:  # So we have ended it, and no holder will say so.
+    elif not before.is_claimed:  # So we have ended it, and no holder will say so.
         run, length = await shown_with_length(service, started)
         if run.reason == "cancelled" and length > len(before.entries):
             service.scheduler.withdraw(run_id)
@@ -120,7 +120,7 @@ async def _reopen(service: Service, caller: Caller, run_id: str, limits: Json) -
         # Looked at while we hold the run, so that no cancel can slip in before the entry that would undo it.
         if not caller.may("admin") and await service.read(_cancellers, service.store, run_id) - {caller.name}:
             raise HTTPException(403, f"Run {run_id} was cancelled by someone else; only an admin can resume it.")
-        loop.reopen(journal, Resumed(time.time(), limits))
+        loop.reopen(journal, Resumed(at=time.time(), limits=limits))
         await journal.commit(durable=True, release=True)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from goppi.core.charges import Charge
 from goppi.core.entries import Entry, Kind, Started, Status, Usage
 from goppi.core.state import State
 from goppi.core.values import describe
+from goppi.store.charges import Charge
 
 if TYPE_CHECKING:
     from goppi.store.inheritance import Inheritance
@@ -53,6 +53,20 @@ class Spend(Struct, frozen=True):
     saved: float
 
 
+class Totals(NamedTuple):
+    """The columns of a run's row that change as it goes on."""
+
+    status: Status
+    reason: str | None
+    turns: int
+    cost: float
+
+    @classmethod
+    def of(cls, state: State) -> "Totals":
+        reason = state.ended.reason if state.ended else None
+        return cls(status=state.status, reason=reason, turns=len(state.turns), cost=state.total_cost)
+
+
 @dataclass(slots=True)
 class Append:
     """One atomic addition to a journal, made only if `token` holds the run and `seq` entries precede it."""
@@ -62,7 +76,7 @@ class Append:
     seq: int
     entries: list[bytes]
     at: float
-    totals: tuple[Status, str | None, int, float] | None = None  # Status, reason, turns and cost, if any changed.
+    totals: Totals | None = None  # Only if they have changed.
     creates: tuple[Started, str] | None = None  # With the start of the prompt, for the list.
     blobs: dict[str, bytes] = field(default_factory=dict)
     taken: list[str] = field(default_factory=list)  # Keys of the inbox messages among the entries.
@@ -78,7 +92,7 @@ class Stored:
 
     entries: list[Entry]
     inbox: dict[str, Entry]
-    held: bool  # A live process is advancing it.
+    is_claimed: bool  # A live process is advancing it.
     inheritance: "Inheritance" = field(compare=False, repr=False)
 
     @property

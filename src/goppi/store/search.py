@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from goppi.core.entries import Answered, Entry, Replied, Resumed, Started
+from goppi.core.entries import CallFinished, Entry, Replied, Resumed, Started
 from goppi.core.errors import StoreError
-from goppi.core.terms import indexed_terms
 from goppi.store.tables import LENGTH, Connection, Database, Journals, pages
+from goppi.text.search_terms import indexed_terms
 
 _MARKED = f"SELECT number, unindexed, {LENGTH}, holder IS NULL FROM runs WHERE unindexed IS NOT NULL AND number"
 _BATCH_BYTES = 2**21
@@ -73,7 +73,7 @@ def _texts(db: Connection, entry: Entry) -> Iterator[str]:
         yield from _strings([entry.context, entry.prompt], _OPAQUE)
     elif isinstance(entry, Replied):
         yield from _strings(entry.content, _OPAQUE)
-    elif isinstance(entry, Answered):
+    elif isinstance(entry, CallFinished):
         yield from _strings(entry.content, _OPAQUE)
         if entry.stored and (
             whole := db.execute("SELECT data FROM blobs WHERE digest = ?", (entry.stored,)).fetchone()

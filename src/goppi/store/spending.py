@@ -9,10 +9,10 @@ from contextlib import suppress
 from math import ceil, floor
 from typing import Any
 
-from goppi.core.charges import DAY, charges
 from goppi.core.entries import Usage
 from goppi.core.errors import NotFound
 from goppi.store.base import Spend, Stored
+from goppi.store.charges import DAY, charges
 from goppi.store.listing import equalities
 from goppi.store.tables import CHARGE, NANO, Connection, Database, charge_row
 

@@ -10,7 +10,6 @@ from functools import cached_property, partial
 
 from goppi.core.entries import Entry
 from goppi.core.errors import Conflict, NotFound, StoreError
-from goppi.core.terms import required_terms
 from goppi.core.values import encode, well_formed
 from goppi.store import pruning, spending
 from goppi.store.base import Append, ProcessState, Spend, Stored, Summary
@@ -20,6 +19,7 @@ from goppi.store.listing import Filter, Listing
 from goppi.store.outbox import Outbox
 from goppi.store.search import Document, Indexer
 from goppi.store.tables import ABOVE_ALL, IS_CANCEL, MAX_ENTRIES, SEQ_BITS, Connection, Database, Journals, could_be_id
+from goppi.text.search_terms import required_terms
 
 _RELEASE_AGAIN_SECONDS = 0.5
 RELEASE = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"

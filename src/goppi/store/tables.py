@@ -5,11 +5,11 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from goppi.core.charges import Charge
 from goppi.core.entries import Entry, Usage, decode_entry
 from goppi.core.errors import NotFound, StoreError
 from goppi.core.values import digest
 from goppi.store.base import CANCEL
+from goppi.store.charges import Charge
 
 T = TypeVar("T")
 SEQ_BITS = 24  # An entry's position is its run's number, shifted by this, plus its place in the journal.

@@ -18,7 +18,7 @@ def load_run(store: Store, run_id: str, parse: Callable[[str], Any] | None = Non
     stored = store.load(run_id)
     state = stored.state()
     checked = partial(_parse_stored, parse, run_id) if parse else None
-    return state.snapshot(checked, abandoned=not stored.held, below=catch_up(store, state))
+    return state.snapshot(checked, abandoned=not stored.is_claimed, below=catch_up(store, state))
 
 
 def _parse_stored(parse: Callable[[str], Any], run_id: str, text: str) -> Any:

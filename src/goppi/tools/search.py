@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-from goppi.core.terms import HUMPS, terms
+from goppi.text.search_terms import HUMPS, terms
 
 # Names are scored apart: as a column, a name that fits exactly would lose for having a long text beside it.
 _RANKED = """

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from goppi.core.display import dollars
 from goppi.core.run import Turn
 from goppi.reports.cost import Part, Report, date_of
 from goppi.reports.trace import Span, Trace
 from goppi.reports.trace_findings import Finding
+from goppi.text.display import dollars
 
 HEIGHT = 170
 TOKEN_SERIES = ("cache read", "cache write", "input", "output")

@@ -19,7 +19,7 @@ router = APIRouter()
 
 class Answer(BaseModel):
     run: str
-    parking: str  # The question as the page showed it.
+    approval_key: str  # The question as the page showed it.
     verdict: Literal["approved", "denied", "took effect", "had no effect"]
     reason: str = ""
     result: str = ""
@@ -54,7 +54,7 @@ async def decide(visit: Visiting, answer: Annotated[Answer, Form()]) -> Response
 def _record(visit: Visit, answer: Answer) -> str:
     """Gives the id of the root run."""
     state, lineage = visit.load(answer.run).state(), Lineage(visit.store)
-    question = next((each for each in lineage.questions(state) if each.parking == answer.parking), None)
+    question = next((each for each in lineage.questions(state) if each.approval_key == answer.approval_key), None)
     if not question:
         raise Conflict("Your answer was not recorded: that call has been decided, or its run has moved on.")
     reason, result = (text.replace("\r\n", "\n").strip() for text in (answer.reason, answer.result))
@@ -70,6 +70,6 @@ def _record(visit: Visit, answer: Answer) -> str:
         reason=reason or None,
         result=result,
         is_error=answer.verdict == "had no effect",
-        parking=answer.parking,
+        approval_key=answer.approval_key,
     )
     return [*lineage.above(state), state][0].started.run_id

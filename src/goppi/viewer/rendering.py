@@ -9,9 +9,9 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from goppi.core.display import counted, dollars, escaped, harmless, is_hidden
 from goppi.core.values import describe, encode
 from goppi.reports.trace_comparison import pretty
+from goppi.text.display import counted, dollars, escaped, harmless, is_hidden
 from goppi.viewer import charts
 from goppi.viewer.links import ServedLinks, url
 

@@ -193,13 +193,31 @@ def _priced(day: int, model: str, turns: list[Turn], counts: dict[str, complex])
         its_cost = its_read * read_rate + its_fresh * fresh_rate
         its_saving = (its_read + its_fresh) * uncached_rate - its_cost
         yield Charge(
-            day, model, item, Usage(its_fresh - its_written, 0, its_read, its_written, its_hour), its_cost, its_saving
+            day,
+            model,
+            item,
+            Usage(
+                input=its_fresh - its_written,
+                output=0,
+                cache_read=its_read,
+                cache_write=its_written,
+                cache_write_1h=its_hour,
+            ),
+            its_cost,
+            its_saving,
         )
         plain, read, written = plain - its_fresh + its_written, read - its_read, written - its_written
         for_an_hour, cost, saved = for_an_hour - its_hour, cost - its_cost, saved - its_saving
     if searches:
         yield Charge(day, model, _WEB_SEARCH, Usage(web_searches=searches), search_cost, 0)
-    yield Charge(day, model, REPLIES, Usage(plain, output, read, written, for_an_hour), cost - search_cost, saved)
+    yield Charge(
+        day,
+        model,
+        REPLIES,
+        Usage(input=plain, output=output, cache_read=read, cache_write=written, cache_write_1h=for_an_hour),
+        cost - search_cost,
+        saved,
+    )
 
 
 def _results(turn: Turn) -> list[tuple[str, float]]:
