@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from bench import report
 from goppi import Agent, tool
 from goppi.core.entries import Ended, Entry, Replied
-from goppi.core.values import encode, text_block
+from goppi.core.values import DAY, encode, text_block
 from goppi.store.base import Append, Store, Stored
-from goppi.store.charges import DAY, Charge, charges
+from goppi.store.charges import Charge, charges
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel, call
 

@@ -151,7 +151,10 @@ requests = st.fixed_dictionaries(
 @settings(max_examples=200)
 @given(st.lists(requests, max_size=8))
 def test_the_parts_add_up_whatever_a_server_reports(made):
-    state = State([e.Started(at := 0.0, "run", "agent", "claude-haiku-5-5", "", {}, [{"type": "text", "text": "Hi"}])])
+    at, prompt = 0.0, [{"type": "text", "text": "Hi"}]
+    state = State(
+        [e.Started(at=at, run_id="run", agent="agent", model="claude-haiku-5-5", setup="", limits={}, prompt=prompt)]
+    )
     for number, request in enumerate(made):
         at += 1 + request["hours"] * 3600
         bill = Pricer(request["model"]).bill(request["usage"])

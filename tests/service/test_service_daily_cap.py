@@ -8,9 +8,9 @@ from helpdesk import until
 from service_client import TOKENS, in_thread
 
 from goppi import Agent, SetupError
+from goppi.core.values import DAY
 from goppi.service import create_app, daily
 from goppi.service.runner import Runner
-from goppi.store.charges import DAY
 from goppi.testing import Reply, ScriptedModel, call
 
 CAP = 0.1

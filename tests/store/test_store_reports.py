@@ -8,8 +8,9 @@ from handwritten import Held, listed
 
 from goppi import tool
 from goppi.core.entries import CallFinished, Replied, Usage
+from goppi.core.values import DAY
 from goppi.store.base import Spend
-from goppi.store.charges import DAY, Charge
+from goppi.store.charges import Charge
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run
 from goppi.testing import call

@@ -12,8 +12,7 @@ from msgspec import Struct, structs
 from goppi.claude.models import is_claude, lookup, plain_id
 from goppi.core.entries import Split, Usage
 from goppi.core.errors import SetupError
-from goppi.core.values import Json
-from goppi.store.charges import DAY
+from goppi.core.values import DAY, Json
 
 _US_ONLY = 1.1
 _REGIONAL = 1.1  # On Vertex, for the models from 4.5 on. An id on Bedrock says by itself whether it is regional.

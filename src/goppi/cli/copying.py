@@ -6,8 +6,9 @@ from typing import Annotated, get_args
 import typer
 
 from goppi.cli.options import AsJson
-from goppi.cli.terminal import counted, print_json, say, write
+from goppi.cli.terminal import print_json, say, write
 from goppi.core.errors import NotFound, SetupError, needs_extra
+from goppi.text.display import counted
 
 
 def copy(

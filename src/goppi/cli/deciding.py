@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from goppi.cli.options import AsJson, RunId, StorePath, existing_store, time_ago
-from goppi.cli.terminal import as_json, counted, exact, print_json, say
+from goppi.cli.terminal import as_json, exact, print_json, say
 from goppi.core.errors import Conflict, SetupError
+from goppi.text.display import counted
 
 CallId = Annotated[str | None, typer.Argument(metavar="[CALL]", help="Needed if several calls are pending.")]
 Reason = Annotated[str | None, typer.Option(help="Why. Recorded; the reason for a denial also reaches the model.")]

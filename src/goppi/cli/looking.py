@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 import typer
 
 from goppi.cli.options import AgentName, AsJson, RunId, StorePath, existing_store, time_ago
-from goppi.cli.terminal import as_json, harmless, print_json, say, table, write
+from goppi.cli.terminal import as_json, print_json, say, table, write
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.values import decode
+from goppi.text.display import harmless
 
 
 def runs(

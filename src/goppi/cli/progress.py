@@ -2,9 +2,10 @@
 
 import sys
 
-from goppi.cli.terminal import as_json, harmless, one_line, warn, write
+from goppi.cli.terminal import as_json, one_line, warn, write
 from goppi.core.events import Event
 from goppi.core.values import describe
+from goppi.text.display import harmless
 
 
 class Progress:

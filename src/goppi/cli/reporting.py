@@ -34,8 +34,8 @@ def cost(
 
     A tool is charged for its result in every later turn that carried it.
     """
+    from goppi.core.values import DAY
     from goppi.reports.cost import Report, date_of, of_run, of_store
-    from goppi.store.charges import DAY
 
     start = max(0, time_ago(since)) if since else None
     try:

@@ -7,12 +7,13 @@ from typing import TypeAlias
 
 from goppi.cli import views
 from goppi.cli.origins import Hints
-from goppi.cli.terminal import as_json, dollars, one_line, say, table
+from goppi.cli.terminal import as_json, one_line, say, table
 from goppi.core.run import Turn
 from goppi.reports.trace import Incident, Trace
 from goppi.reports.trace_findings import findings
 from goppi.reports.trace_tree import Lineage, branches
 from goppi.store.base import Store
+from goppi.text.display import dollars
 
 _MOST_CHILDREN = 20
 _Shown: TypeAlias = Callable[[str], str]

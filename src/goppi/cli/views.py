@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from goppi.cli.origins import Hints, origin_of
-from goppi.cli.terminal import as_json, counted, dollars, exact, one_line, say, table
+from goppi.cli.terminal import as_json, exact, one_line, say, table
 from goppi.core.entries import Compacted, Renewed, RequestFailed, Usage
 from goppi.core.run import Call, Run, advice, can_be_resumed
 from goppi.store.base import Store, Stored, Summary
+from goppi.text.display import counted, dollars
 
 MOST_PENDING = 20
 

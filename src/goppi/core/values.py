@@ -9,6 +9,7 @@ Json: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Json]
 Effect: TypeAlias = Literal["read", "write", "irreversible"]
 
+DAY = 86_400  # Seconds.
 ONLY_AMONG_THEIR_KIND = ("search_result", "tool_reference")  # In a result, the API refuses any other block beside them.
 
 encode = msgspec.json.Encoder().encode

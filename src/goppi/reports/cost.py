@@ -14,9 +14,9 @@ from goppi.claude.prices import tariff
 from goppi.core.entries import Usage
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.state import State
-from goppi.core.values import Json
+from goppi.core.values import DAY, Json
 from goppi.store.base import Spend, Store, Summary, listed_prompt
-from goppi.store.charges import BROKEN, DAY, charges
+from goppi.store.charges import BROKEN, charges
 
 LISTED_RUNS = 10
 OTHER_RUNS = "(other runs)"

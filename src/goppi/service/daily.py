@@ -12,10 +12,10 @@ from itertools import islice
 
 from goppi.core.errors import SetupError, StoreError
 from goppi.core.steps import Finish
+from goppi.core.values import DAY
 from goppi.runtime.purse import Allowance
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
-from goppi.store.charges import DAY
 
 log = logging.getLogger("goppi")
 REFRESH_SECONDS = 2.0

@@ -16,9 +16,8 @@ from goppi.core.entries import Compacted, Usage
 from goppi.core.replies import SERVER_CALLS
 from goppi.core.run import Turn
 from goppi.core.state import State
-from goppi.core.values import Content
+from goppi.core.values import DAY, Content
 
-DAY = 86_400
 SETUP = "(system and tools)"
 EARLIER = "(earlier runs)"  # The conversation that a run continues, with the system prompt and tools before it.
 PROMPT = "(prompt)"

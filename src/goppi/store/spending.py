@@ -11,8 +11,9 @@ from typing import Any
 
 from goppi.core.entries import Usage
 from goppi.core.errors import NotFound
+from goppi.core.values import DAY
 from goppi.store.base import Spend, Stored
-from goppi.store.charges import DAY, charges
+from goppi.store.charges import charges
 from goppi.store.listing import equalities
 from goppi.store.tables import CHARGE, NANO, Connection, Database, charge_row
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from goppi.core.values import Json
-from goppi.store.charges import DAY
+from goppi.core.values import DAY, Json
 from goppi.testing.history import container_id
 from goppi.testing.refusals import Unforeseen, require
 

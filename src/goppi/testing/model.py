@@ -14,11 +14,11 @@ import msgspec
 
 from goppi.claude.failures import Failure
 from goppi.claude.headers import WORKSPACE
-from goppi.claude.platforms import BEDROCK, CLAUDE, PLATFORMS, PlatformName
+from goppi.claude.platforms import BEDROCK, CLAUDE, PLATFORMS
 from goppi.claude.prices import Pricer
 from goppi.claude.stream import Reader
 from goppi.claude.transport import Transport
-from goppi.core.entries import Usage
+from goppi.core.entries import PlatformName, Usage
 from goppi.core.values import Json, decode, encode
 from goppi.testing import clouds, rules, tokens
 from goppi.testing.cache import PromptCache

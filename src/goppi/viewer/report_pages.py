@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import RedirectResponse
 
+from goppi.core.values import DAY
 from goppi.evals.report import list_evals, load_report
 from goppi.reports import cost
-from goppi.store.charges import DAY
 from goppi.viewer import charts
 from goppi.viewer.links import url
 from goppi.viewer.visit import Visit, Visiting, first_page
