@@ -16,8 +16,9 @@ from bench.tasks import MODEL, OUTPUT_TOKENS, Task
 from bench.threads import Threads
 from goppi.claude.prices import Pricer
 from goppi.core.values import Json
-from goppi.testing import Clock, RateLimits, Reply, Request, ScriptedModel, tokens
+from goppi.testing import Clock, RateLimits, Reply, Request, ScriptedModel
 from goppi.testing.server import messages_handler, serve_handler
+from goppi.testing.usage import chain, positions_of
 
 _SLOW_SECONDS = 12 * 60
 
@@ -66,8 +67,8 @@ def ideal(task: Task) -> float:
         for _ in range(len(task.calls) + 1):
             body, prefix = setup | {"messages": messages}, b""
             usage = {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 0, "output_tokens": OUTPUT_TOKENS}
-            for position in tokens.positions(body):
-                prefix = tokens.chain(prefix, position.data)
+            for position in positions_of(body):
+                prefix = chain(prefix, position.data)
                 usage["cache_read_input_tokens" if prefix in cached else "cache_creation_input_tokens"] += (
                     position.tokens
                 )

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.stream import Reader
 from goppi.core.values import Json, decode, encode
 from goppi.testing import Fault, ScriptedModel

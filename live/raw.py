@@ -3,9 +3,9 @@
 import asyncio
 import base64
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import connect
+from goppi.claude.transports import connect
 from goppi.core.values import encode
 
 CHEAP, DEFAULT = "claude-haiku-5-5", "claude-sonnet-5-6"

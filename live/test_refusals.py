@@ -11,7 +11,7 @@ import pytest
 from media import jpeg, pdf, png
 from raw import DEFAULT, HELLO, document, picture, send
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.headers import WORKSPACE
 from goppi.core.values import text_block
 from goppi.testing import ScriptedModel

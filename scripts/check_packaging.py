@@ -15,7 +15,7 @@ _OUTSIDE = re.compile(r"AWS_|GOOGLE_|CLOUD_ML_|\w+_PROXY$", re.IGNORECASE)
 AGENT = 'from goppi import Agent\nagent = Agent(api_key="dummy", base_url="http://127.0.0.1:9")\n'
 # For each extra: a program that needs it and ends by itself.
 USES = {
-    "sdk": "import goppi.claude.sdk",
+    "sdk": "import goppi.claude.transports.sdk",
     "mcp": "from goppi.toolsets import MCP; MCP(command=['true']); import goppi.toolsets.mcp_connection",
     "otel": "from goppi.otel import OpenTelemetry; OpenTelemetry()",
     "serve": "from a import agent; from goppi.service import create_app; create_app([agent]).openapi()",

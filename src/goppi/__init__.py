@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 # Names load on first use, so that a CLI command pays only for what it needs.
 _HOMES = {
     "agent": ["Agent"],
-    "claude.failures": ["Retries"],
+    "claude.errors": ["Retries"],
     "claude.prices": ["Rates"],
     "core.entries": ["Usage"],
     "core.errors": ["Conflict", "GoppiError", "NotFound", "SetupError", "StoreError"],
@@ -22,7 +22,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from goppi.agent import Agent as Agent
-    from goppi.claude.failures import Retries as Retries
+    from goppi.claude.errors import Retries as Retries
     from goppi.claude.prices import Rates as Rates
     from goppi.core.entries import Usage as Usage
     from goppi.core.errors import Conflict as Conflict

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypedDict, Unpa
 
 from typing_extensions import TypeVar
 
-from goppi.claude.failures import Retries
+from goppi.claude.errors import Retries
 from goppi.claude.headers import checked_headers, secrets_in
 from goppi.claude.models import DEFAULT_MODEL, Effort, lookup
 from goppi.claude.prices import Rates
 from goppi.claude.setup import DEFAULT_MAX_TOKENS, Cache
-from goppi.claude.transport import is_cloud
+from goppi.claude.transports.base import is_cloud
 from goppi.core.entries import Spawned
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.events import Event

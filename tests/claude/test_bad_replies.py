@@ -14,9 +14,9 @@ from test_stream import CALL, STOP, closed, delta, ending, opened, start, text
 from wire import KEY, read, sse
 
 from goppi import Agent, Retries, RunError, tool
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 
 COUNTS = {
     "input_tokens": 5,

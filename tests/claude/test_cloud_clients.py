@@ -11,8 +11,9 @@ from test_stream import STOP, ending, start, text
 from wire import CLIENTS, KEY, aws_frame, gateway, play, run_at, serve
 
 from goppi import Agent, Retries, RunError, SetupError
-from goppi.claude.platforms import BEDROCK, CLAUDE, FOUNDRY, VERTEX
-from goppi.claude.transport import connect, is_cloud
+from goppi.claude.models import BEDROCK, CLAUDE, FOUNDRY, VERTEX
+from goppi.claude.transports import connect
+from goppi.claude.transports.base import is_cloud
 from goppi.testing import Fault, ScriptedModel
 
 NOWHERE = "http://127.0.0.1:9"

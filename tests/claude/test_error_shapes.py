@@ -5,7 +5,7 @@ import json
 import pytest
 from wire import read
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 
 WORDS = "messages.2.content.0.image.source.base64: image exceeds 5 MB maximum"
 OWN = {"type": "error", "error": {"type": "invalid_request_error", "message": WORDS}}

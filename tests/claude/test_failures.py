@@ -11,7 +11,7 @@ from aiohttp import web
 from wire import KEY, WAYS, agent_for, gateway, run_at, serve
 
 from goppi import Agent, Retries, RunError, SetupError
-from goppi.claude.failures import Failure, api_failure
+from goppi.claude.errors import Failure, api_failure
 from goppi.runtime import attempts
 from goppi.testing import Fault, ScriptedModel, call
 
@@ -79,7 +79,7 @@ def test_backoff_doubles_with_jitter_up_to_a_ceiling(first_delay, tries, most):
     ],
 )
 def test_retry_after_in_each_form(headers, seconds, monkeypatch):
-    monkeypatch.setattr("goppi.claude.failures.time", SimpleNamespace(time=lambda: 1_000_000))
+    monkeypatch.setattr("goppi.claude.errors.time", SimpleNamespace(time=lambda: 1_000_000))
     assert api_failure(429, headers, {}).retry_after == seconds
 
 

@@ -7,7 +7,7 @@ import pytest
 from wire import CLIENTS, KEY, WAYS, gateway, play, serve
 
 from goppi import Agent, RunError, SetupError
-from goppi.claude.transport import connect
+from goppi.claude.transports import connect
 from goppi.testing import Fault, ScriptedModel
 
 WORKSPACE = "anthropic-workspace-id"

@@ -7,11 +7,10 @@ import anthropic
 import pytest
 
 from goppi import Agent, Limits, Retries, RunError, tool, workflow
-from goppi.claude.allowance import Reading
-from goppi.claude.pacing import pacer_for
-from goppi.claude.transport import connect
+from goppi.claude.rate_limits import Reading, pacer_for
+from goppi.claude.transports import connect
 from goppi.testing import Clock, Fault, RateLimits, Reply, ScriptedModel, call
-from goppi.testing.refusals import Refused
+from goppi.testing.rules import Refused
 
 
 @tool(effect="read")

@@ -10,15 +10,16 @@ import pytest
 from anthropic.lib.streaming._beta_messages import accumulate_event
 from wire import read, sse
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.models import lookup
 from goppi.claude.prices import Pricer, read_usage
 from goppi.claude.stream import Reader
 from goppi.core import sizes
 from goppi.core.values import as_blocks, encode
 from goppi.testing import rules
-from goppi.testing.refusals import Refused
-from goppi.testing.sse import stream_events
+from goppi.testing.history import check_history
+from goppi.testing.replies import stream_events
+from goppi.testing.rules import Refused
 
 FOLDER = os.environ.get("GOPPI_RECORDINGS")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="GOPPI_RECORDINGS is not set")
@@ -129,7 +130,7 @@ def test_no_prompt_has_more_tokens_than_its_bound(accepted):
 def test_the_stand_in_accepts_the_histories_that_the_api_did(accepted):
     for name, request, *_ in accepted:
         try:
-            rules.check_history(request, lookup(request["model"]))
+            check_history(request, lookup(request["model"]))
             rules.check_tools(request, lookup(request["model"]))
         except Refused as refusal:
             # The API let an id recur in a later reply. Others report a 400 for that, so the stand-in stays stricter.
@@ -145,5 +146,5 @@ def test_the_stand_in_refuses_the_histories_and_efforts_that_the_api_did(exchang
     assert refused
     for request in refused:
         with pytest.raises(Refused, match=r"effort|unexpected `tool_use_id`"):
-            rules.check_history(request, lookup(request["model"]))
+            check_history(request, lookup(request["model"]))
             rules.check_parameters(request, [], lookup(request["model"]))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from wire import read, sse
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.prices import Pricer
 from goppi.claude.stream import Reader
 

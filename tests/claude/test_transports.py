@@ -19,7 +19,7 @@ from wire import KEY, WAYS, gateway, play, run_at, serve
 from yarl import URL
 
 from goppi import Agent, Limits, Retries, RunError, SetupError, tool
-from goppi.claude.http import proxy_for
+from goppi.claude.transports.http import proxy_for
 from goppi.testing import Fault, ScriptedModel, call
 
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -102,8 +102,8 @@ def test_a_stream_that_goes_silent_is_given_up(way):
 
 @pytest.mark.parametrize("way", ["aiohttp", "sdk", "bedrock"])
 def test_a_body_left_open_after_message_stop_does_not_hold_the_run(way, monkeypatch):
-    monkeypatch.setattr("goppi.claude.transport.LINGER_SECONDS", 0.01)
-    monkeypatch.setattr("goppi.claude.transport.LINGER_SECONDS", 0.01)
+    monkeypatch.setattr("goppi.claude.transports.http.LINGER_SECONDS", 0.01)
+    monkeypatch.setattr("goppi.claude.transports.sdk.LINGER_SECONDS", 0.01)
     assert play(way, ["ok"], server={"hold_open": True}, limits=Limits(seconds=60)).run.text == "ok"
 
 

@@ -3,7 +3,7 @@ from long_runs import SYSTEM, assert_billed, assert_written_once, blocks, filler
 
 from goppi import Agent, Tool
 from goppi.testing import ScriptedModel, call
-from goppi.testing.cache import PromptCache
+from goppi.testing.usage import PromptCache
 
 
 @pytest.mark.parametrize("http", [False, True])

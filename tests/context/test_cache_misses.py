@@ -6,7 +6,7 @@ from long_runs import SYSTEM, filler, page, reading
 
 from goppi import Agent, Limits, RunError, Tool
 from goppi.testing import Reply, ScriptedModel, call
-from goppi.testing.cache import PromptCache
+from goppi.testing.usage import PromptCache
 
 WARNING = (
     "Cache miss in agent 'agent': system prompt differs from the previous run at: `Now: 22:31`. "

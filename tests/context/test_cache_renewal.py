@@ -5,7 +5,7 @@ from long_runs import SYSTEM, assert_billed, assert_written_once, filler, marker
 from pydantic import BaseModel
 
 from goppi import Limits, RunError, tool
-from goppi.claude.pacing import pacer_for
+from goppi.claude.rate_limits import pacer_for
 from goppi.testing import Fault, ScriptedModel, call
 
 MINUTE = 60

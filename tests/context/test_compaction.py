@@ -26,7 +26,8 @@ from pydantic import BaseModel
 from goppi import Agent, Limits, RunError, SetupError, tool
 from goppi.claude.models import lookup
 from goppi.core import compaction
-from goppi.testing import Fault, Reply, ScriptedModel, call, rules, thinking
+from goppi.testing import Fault, Reply, ScriptedModel, call, thinking
+from goppi.testing.history import check_history
 from goppi.testing.model import SUMMARY
 
 LONG = Limits(turns=None, usd=None)
@@ -374,6 +375,6 @@ def test_pitfall_2_no_cut_parts_a_call_from_its_result(kinds, name):
     assert len(cuts) >= 2 + len(kinds)
     for cut in cuts:
         for part in (whole[:cut], [{"role": "user", "content": "A summary."}, *whole[cut:]]):
-            rules.check_history({"messages": part}, lookup(name))
+            check_history({"messages": part}, lookup(name))
             ids = [block.get("id") or block.get("tool_use_id") for message in part[1:] for block in message["content"]]
             assert all(ids.count(id) == 2 for id in ids if id)

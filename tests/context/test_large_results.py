@@ -12,7 +12,7 @@ from media import png
 from goppi import Document, Hooks, Image, Tool
 from goppi.core import sizes
 from goppi.testing import call
-from goppi.testing.tokens import text_tokens
+from goppi.testing.usage import text_tokens
 from goppi.tools import excerpts
 
 FACT = "the code is 4711"

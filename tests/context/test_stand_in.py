@@ -9,7 +9,7 @@ from raw_requests import FORMAT, MARK, TOOL, ask, assistant, user
 
 from goppi import Agent
 from goppi.testing import Clock, Fault, ScriptedModel, call
-from goppi.testing.refusals import Refused
+from goppi.testing.rules import Refused
 
 SUMMARISE = {"compaction": {"type": "summarize"}}
 

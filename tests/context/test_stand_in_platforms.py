@@ -9,9 +9,9 @@ from long_runs import OLD_HAIKU, SONNET, filler
 from raw_requests import FORMAT, LOOK, MARK, TOOL, ask, assistant, exchange, result, said, text, user
 
 from goppi import Agent, Retries, RunError
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.stream import Reader
-from goppi.claude.transport import connect
+from goppi.claude.transports import connect
 from goppi.core.values import encode
 from goppi.testing import Fault, Reply, ScriptedModel, call, fallback, thinking
 

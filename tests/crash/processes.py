@@ -9,7 +9,15 @@ from pathlib import Path
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["pytest", "goppi.agent", "goppi.claude.http", "goppi.testing", "genai_prices.data", "pydantic.main", "jsonschema"]
+    [
+        "pytest",
+        "goppi.agent",
+        "goppi.claude.transports.http",
+        "goppi.testing",
+        "genai_prices.data",
+        "pydantic.main",
+        "jsonschema",
+    ]
 )
 
 

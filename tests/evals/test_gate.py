@@ -12,7 +12,7 @@ from goppi.evals.report import Trial, list_evals, load_report
 from goppi.evals.stats import chance_of_drop, wilson
 from goppi.store.locations import open_store
 from goppi.testing import Fault, call
-from goppi.testing.cache import PromptCache
+from goppi.testing.usage import PromptCache
 
 USUAL = {"turns": 10, "tool_calls": 0, "tokens": 1000, "cost": 0.01}
 

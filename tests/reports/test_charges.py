@@ -10,7 +10,8 @@ from goppi.core import entries as e
 from goppi.core.state import State
 from goppi.store import charges as c
 from goppi.store.locations import open_store
-from goppi.testing import Fault, Reply, call, tokens
+from goppi.testing import Fault, Reply, call
+from goppi.testing.usage import positions_of
 
 SYSTEM = "You look after a warehouse. " * 300
 
@@ -50,7 +51,7 @@ def cost_of_results(model, run, rates):
     for request, turn in zip(model.requests, run.turns, strict=True):
         cached, usage = turn.usage.cache_read, turn.usage
         fresh_rate = rates.write_rate(one_hour=False) if usage.cache_write else rates.input
-        for position in tokens.positions(request.body):
+        for position in positions_of(request.body):
             read = min(cached, position.tokens)
             cached -= read
             if name := names.get(position.block.get("tool_use_id")):

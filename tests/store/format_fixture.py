@@ -13,7 +13,7 @@ from goppi import Agent, Hooks, Limits, OutcomeUnknown, Retries, RunError, tool,
 from goppi.store import schema
 from goppi.store.locations import open_store
 from goppi.testing import Clock, Fault, ScriptedModel, call
-from goppi.testing.cache import PromptCache
+from goppi.testing.usage import PromptCache
 
 FOLDER = Path(__file__).parent / "formats"
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
+from goppi.core.entries import PlatformName as PlatformName
+
 Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 DEFAULT_MODEL = "claude-sonnet-5-6"
 CURRENT_MODELS = ("claude-opus-5-6", DEFAULT_MODEL, "claude-haiku-5-5")
@@ -110,3 +112,21 @@ def is_retired(model_id: str) -> bool:
     """On the Claude API. The clouds set their own dates, so this explains a 404 and forbids nothing."""
     name = plain_id(model_id)
     return name in _RETIRED_MODELS or name.startswith("claude-3-")
+
+
+_MB = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    name: PlatformName
+    request_bytes: int
+    image_bytes: int  # Of one image, as base64.
+    takes_links: bool  # Whether an image or a document may be a URL or an uploaded file.
+
+
+CLAUDE = Platform(name="claude", request_bytes=128 * _MB, image_bytes=10 * _MB, takes_links=True)
+BEDROCK = Platform(name="bedrock", request_bytes=20 * _MB, image_bytes=5 * _MB, takes_links=False)
+VERTEX = Platform(name="vertex", request_bytes=30 * _MB, image_bytes=5 * _MB, takes_links=False)
+FOUNDRY = Platform(name="foundry", request_bytes=128 * _MB, image_bytes=10 * _MB, takes_links=True)
+PLATFORMS = {platform.name: platform for platform in (CLAUDE, BEDROCK, VERTEX, FOUNDRY)}

@@ -4,9 +4,9 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from goppi.claude import extras
 from goppi.claude.models import lookup
 from goppi.claude.prices import Pricer, geo_factor
+from goppi.claude.repairs import extras
 from goppi.core import compaction, sizes
 from goppi.core.entries import Asked, Extra, Setup
 from goppi.core.history import History

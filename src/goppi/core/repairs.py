@@ -1,4 +1,4 @@
-"""How a journalled repair changes the messages. What to repair is decided in `claude/refusals.py`."""
+"""How a journalled repair changes the messages. What to repair is decided in `claude/repairs/`."""
 
 from collections.abc import Iterable
 

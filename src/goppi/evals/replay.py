@@ -5,11 +5,11 @@ from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
-from goppi.claude.failures import Failure, api_failure
-from goppi.claude.platforms import PLATFORMS
+from goppi.claude.errors import Failure, api_failure
+from goppi.claude.models import PLATFORMS
 from goppi.claude.request import Template
 from goppi.claude.stream import Reader
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 from goppi.core.entries import (
     Asked,
     CallFinished,

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 import msgspec
 
-from goppi.claude.failures import Failure, Retries
-from goppi.claude.media import UnsendablePrompt
-from goppi.claude.pacing import Pacer, pacer_for
+from goppi.claude.errors import Failure, Retries
+from goppi.claude.rate_limits import Pacer, pacer_for
+from goppi.claude.repairs.media import UnsendablePrompt
 from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes

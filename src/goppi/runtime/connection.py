@@ -3,7 +3,8 @@
 from weakref import WeakKeyDictionary
 
 from goppi.claude.headers import merged
-from goppi.claude.transport import Transport, connect
+from goppi.claude.transports import connect
+from goppi.claude.transports.base import Transport
 
 _Options = tuple[object, str | None, str | None, dict[str, str]]  # The arguments of `connect`.
 _made_from: WeakKeyDictionary[Transport, _Options] = WeakKeyDictionary()

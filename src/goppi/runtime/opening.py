@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from goppi.claude.failures import Retries
+from goppi.claude.errors import Retries
 from goppi.claude.prices import Pricer, Rates
 from goppi.claude.request import Template
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 from goppi.core import events
 from goppi.core.effects import decided
 from goppi.core.entries import (

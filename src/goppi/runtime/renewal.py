@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.prices import Pricer, Rates
 from goppi.claude.stream import Reader
 from goppi.core.caching import FIVE_MINUTES

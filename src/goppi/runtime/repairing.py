@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from goppi.claude import extras, media, refusals
-from goppi.claude.editing import Draft
-from goppi.claude.failures import Failure
-from goppi.claude.media import MediaLimits, UnsendablePrompt
+from goppi.claude.errors import Failure
+from goppi.claude.repairs import extras, media, refusals
+from goppi.claude.repairs.drafts import Draft
+from goppi.claude.repairs.media import MediaLimits, UnsendablePrompt
 from goppi.core import repairs
 from goppi.core.entries import Asked, Refusal, Repaired
 from goppi.core.steps import Finish

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from goppi.claude.failures import Retries
+from goppi.claude.errors import Retries
 from goppi.claude.prices import Pricer
 from goppi.claude.request import ONE_HOUR, Template
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.run import Run

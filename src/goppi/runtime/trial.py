@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 from goppi.core.errors import SetupError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from goppi.claude.http import proxy_for
+from goppi.claude.transports.http import proxy_for
 from goppi.core.errors import NotFound, StoreError
 from goppi.core.state import INTERRUPTED
 from goppi.core.values import digest, encode

@@ -6,7 +6,7 @@ import hmac
 import time
 from collections.abc import Sequence
 
-from goppi.claude.http import web_address
+from goppi.claude.transports.http import web_address
 from goppi.core.errors import SetupError
 
 RETRY_SECONDS = (1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 28_800)

@@ -1,15 +1,15 @@
 """The API's rules for `messages`. Paths in errors count messages and blocks as they were sent."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from goppi.claude.models import Model
 from goppi.core.values import Json, as_blocks
-from goppi.testing.refusals import Refused, require
+from goppi.testing.rules import THINKING, Refused, Unforeseen, container_id, path_of, require
+from goppi.testing.usage import Position, chain
 
-THINKING = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _SOURCES = ("image", "document", "search_result", "container_upload")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
@@ -58,16 +58,6 @@ def declined(content: list[Json]) -> set[int]:
         for index, block in enumerate(content[:last])
         if block["type"] in (*THINKING, "tool_use") or (block["type"] in _SERVER_CALLS and block["id"] not in paired)
     }
-
-
-def path_of(body: Json, wanted: Json) -> str:
-    """Where that very block stands in the request."""
-    return next(
-        _path((number, index))
-        for number, message in enumerate(body["messages"])
-        for index, block in enumerate(as_blocks(message.get("content") or []))
-        if block is wanted
-    )
 
 
 def _path(place: Place) -> str:
@@ -321,11 +311,6 @@ class _Walk:
         )
 
 
-def container_id(body: Json) -> str | None:
-    container = body.get("container")
-    return container.get("id") if isinstance(container, dict) else container
-
-
 def _sources_in(at: str, block: Json) -> Iterator[Source]:
     """The block, and the images in a document that is made of blocks."""
     yield at, block
@@ -334,3 +319,82 @@ def _sources_in(at: str, block: Json) -> Iterator[Source]:
             for index, part in enumerate(parts):
                 if part["type"] == "image":
                     yield f"{at}.document.source.content.content.{index}", part
+
+
+_INVALID = "Invalid `signature` in `thinking` block"
+_BOUND = (
+    "The block is bound to a different conversation. Remove the block, or set "
+    '`thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
+)
+
+
+class Signer:
+    """Walks a conversation. The oldest or the newest thinking may be removed, but none from the middle."""
+
+    def __init__(self, body: Json, positions: Iterable[Position], *, binds: bool, account: str | None) -> None:
+        self._body = body
+        self._binds = binds
+        self._account = f"@{chain(b'', account.encode()).hex()}" if account else ""
+        self._prefix = b""
+        self._last_thinking = ""
+        self._setup = b""  # The prefix of the tools and the system prompt alone.
+        self.dropped: list[Json] = []  # For a reply's `input_transformations`.
+        for position in positions:
+            kind = position.block.get("type")
+            if kind == "thinking":
+                self._check(position.block)
+            elif kind == "compaction" and position.block.get("signature"):
+                self._resume(position.block)
+            else:
+                self.add(position)
+            if position.section in ("tools", "system"):
+                self._setup = self._prefix
+
+    def add(self, position: Position) -> None:
+        self._prefix = chain(self._prefix, position.data)
+
+    def sign(self, text: str, *, comes_back: bool = True) -> str:
+        own = chain(self._prefix, text.encode()).hex()
+        signature = f"{self._prefix.hex()}.{own}.{self._last_thinking}{self._account}"
+        if comes_back:
+            self._last_thinking = own
+        return signature
+
+    def summary(self, text: str) -> Json:
+        place = f"{self._setup.hex()}.{self._prefix.hex()}"
+        return {
+            "type": "compaction",
+            "content": text,
+            "signature": f"{place}.{chain(place.encode(), text.encode()).hex()}",
+        }
+
+    def _resume(self, block: Json) -> None:
+        """Turns that directly follow a summary keep their thinking, if the setup is what it was."""
+        place, _, own = block["signature"].rpartition(".")
+        if None in block.values() or chain(place.encode(), block["content"].encode()).hex() != own:
+            raise Refused(f"{path_of(self._body, block)}: The `compaction` block was altered")
+        setup, prefix = map(bytes.fromhex, place.split("."))
+        self._prefix = prefix if setup == self._setup else chain(self._prefix, prefix)
+
+    def _check(self, block: Json) -> None:
+        signature, at_sign, account = block.get("signature", "").partition("@")
+        try:
+            prefix, own, previous = signature.split(".")
+            genuine = chain(bytes.fromhex(prefix), block["thinking"].encode()).hex() == own
+        except ValueError:
+            genuine = False
+        if not genuine:
+            raise Refused(f"{path_of(self._body, block)}: {_INVALID}")
+        if at_sign + account != self._account:
+            self._mismatch(block, "organization_binding_mismatch", Unforeseen, _INVALID)
+        elif self._binds and (prefix != self._prefix.hex() or self._last_thinking not in ("", previous)):
+            self._mismatch(block, "prefix_binding_mismatch", Refused, f"{_INVALID}. {_BOUND}")
+        else:
+            self._last_thinking = own
+
+    def _mismatch(self, block: Json, reason: str, refusal: type[Refused], message: str) -> None:
+        path = path_of(self._body, block)
+        binding = self._body.get("thinking", {}).get("block_binding", {})
+        if binding.get("prefix_mismatch_behavior") != "drop_block":
+            raise refusal(f"{path}: {message}")
+        self.dropped.append({"type": "thinking_dropped", "path": path, "reason": reason})

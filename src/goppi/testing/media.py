@@ -7,11 +7,10 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
-from goppi.claude.models import Model
-from goppi.claude.platforms import Platform
+from goppi.claude.models import Model, Platform
 from goppi.core.values import Json
 from goppi.testing.history import Source
-from goppi.testing.refusals import Refused, Unforeseen, require
+from goppi.testing.rules import Refused, Unforeseen, require
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _LONGEST_SIDE = 8_000

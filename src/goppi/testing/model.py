@@ -12,24 +12,21 @@ from typing import Protocol, Self
 
 import msgspec
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.headers import WORKSPACE
-from goppi.claude.platforms import BEDROCK, CLAUDE, PLATFORMS
+from goppi.claude.models import BEDROCK, CLAUDE, PLATFORMS
 from goppi.claude.prices import Pricer
 from goppi.claude.stream import Reader
-from goppi.claude.transport import Transport
+from goppi.claude.transports.base import Transport
 from goppi.core.entries import PlatformName, Usage
 from goppi.core.values import Json, decode, encode
-from goppi.testing import clouds, rules, tokens
-from goppi.testing.cache import PromptCache
-from goppi.testing.containers import Containers
-from goppi.testing.generation import Accepted, generate
-from goppi.testing.history import check_history
+from goppi.testing import rules
+from goppi.testing.history import Signer, check_history
 from goppi.testing.media import MediaRules
-from goppi.testing.refusals import Refused, TooLong, Unforeseen
+from goppi.testing.replies import Accepted, error_body, frame, generate, stream_events
+from goppi.testing.rules import Containers, Refused, TooLong, Unforeseen
 from goppi.testing.script import Content, Disconnect, Fault, Head, Reply, Request, Step, as_reply
-from goppi.testing.signatures import Signer
-from goppi.testing.sse import frame, stream_events
+from goppi.testing.usage import PromptCache, positions_of
 
 SUMMARY = "The work so far went well, and the task is not finished yet."
 _PING = frame({"type": "ping"})
@@ -179,7 +176,7 @@ class ScriptedModel(Transport):
 
         if fault and fault.kind == "status":
             yield Head(fault.code, head | dict(fault.headers))
-            yield encode(clouds.error_body(self.platform, fault.code, fault.error, request_id))
+            yield encode(error_body(self.platform, fault.code, fault.error, request_id))
             return
         assert accepted
         if not fault or fault.after is not None:
@@ -225,12 +222,12 @@ class ScriptedModel(Transport):
             body, now = request.body, time.time()
             if len(data) > self.platform.request_bytes:
                 raise Refused("Request exceeds the maximum size", 413)
-            model = clouds.listed_model(self.platform, body["model"])
+            model = rules.listed_model(self.platform, body["model"])
             rules.check_parameters(body, request.betas, model)
             rules.check_tools(body, model)
             sources = check_history(body, model)
             rules.check_compaction(body, request.betas, model)
-            positions = tokens.positions(body)
+            positions = positions_of(body)
             size, window = sum(position.tokens for position in positions), self.window or model.window
             if size > window:
                 raise TooLong(f"prompt is too long: {size} tokens > {window} maximum")
@@ -251,7 +248,7 @@ class ScriptedModel(Transport):
                 f"{WORKSPACE} is required when authenticating with an identity-linked API key; "
                 "send the id of the workspace this request acts in."
             )
-        clouds.check_policy(self.platform, request.body, self.structured_outputs)
+        rules.check_policy(self.platform, request.body, self.structured_outputs)
         if self.largest_grammar is not None and len(list(rules.strict_nodes(request.body))) > self.largest_grammar:
             raise Unforeseen(
                 "The compiled grammar is too large, which would cause performance issues. "

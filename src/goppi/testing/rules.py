@@ -1,14 +1,52 @@
 """The API's rules for a request's parameters, tools and schemas. Those for its messages are in `history`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
-from goppi.claude.models import Model
-from goppi.core.values import Json, as_blocks
-from goppi.testing.history import check_history
-from goppi.testing.refusals import Refused, require
+from goppi.claude.models import BEDROCK, CLAUDE, VERTEX, Model, Platform, StrictLimits, is_retired, lookup, plain_id
+from goppi.core.values import DAY, Json, as_blocks
 
-__all__ = ["Refused", "check_compaction", "check_history", "check_parameters", "check_tools", "strict_nodes"]
+
+class Refused(Exception):
+    """A request that a correct client would not have sent. It fails the test."""
+
+    def __init__(self, message: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, dict(headers or {})
+
+
+class TooLong(Refused):
+    pass
+
+
+class Unforeseen(Refused):
+    """A refusal that no client could have known of beforehand. It fails no test, as the client should recover."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Refused(message)
+
+
+THINKING = ("thinking", "redacted_thinking")
+
+
+def path_of(body: Json, wanted: Json) -> str:
+    """Where that very block stands in the request."""
+    return next(
+        f"messages.{number}.content.{index}"
+        for number, message in enumerate(body["messages"])
+        for index, block in enumerate(as_blocks(message.get("content") or []))
+        if block is wanted
+    )
+
+
+def container_id(body: Json) -> str | None:
+    container = body.get("container")
+    return container.get("id") if isinstance(container, dict) else container
+
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _COMPACTION_BETA = "compact-2026-09-04"
@@ -257,3 +295,79 @@ def _strict_problem(node: Json) -> str | None:
     if "pattern" in node and _NOT_A_SIMPLE_PATTERN.search(node["pattern"]):
         return "Unsupported regex feature in pattern field"
     return None
+
+
+_STILL_ON_THE_CLOUDS = ("claude-sonnet-4-5",)
+_NOT_STRICT_ON_BEDROCK = re.compile(r"claude-fable-5(-\d+)?")
+VERTEX_POLICY = "Organization Policy constraint constraints/vertexai.allowedPartnerModelFeatures violated"
+
+
+def listed_model(platform: Platform, model_id: str) -> Model:
+    """What the model takes on this platform, or a 404 if it is gone from there."""
+    is_kept = platform in (BEDROCK, VERTEX) and plain_id(model_id) in _STILL_ON_THE_CLOUDS
+    if is_retired(model_id) and not is_kept:
+        raise Refused(f"model: {model_id}", 404)
+    model = lookup(model_id)
+    return model if platform is CLAUDE else replace(model, strict=StrictLimits())
+
+
+def check_policy(platform: Platform, body: Json, structured_outputs: bool | None) -> None:
+    """Refuse the fields that a valid request may have, and that this platform or organization does not take."""
+    if "diagnostics" in body and platform is not CLAUDE:
+        raise Unforeseen("diagnostics: Extra inputs are not permitted")
+    if structured_outputs is None:
+        refused_for_model = platform is BEDROCK and _NOT_STRICT_ON_BEDROCK.fullmatch(plain_id(body["model"]))
+        structured_outputs = not (platform is VERTEX or refused_for_model)
+    if structured_outputs:
+        return
+    fields = [f"tools.{index}.custom.strict" for index, tool in enumerate(body.get("tools", ())) if tool.get("strict")]
+    if "format" in body.get("output_config", {}):
+        fields.append("output_config.format")
+    if fields and platform is VERTEX:
+        raise Unforeseen(
+            f"{VERTEX_POLICY} for `projects/1` attempting to use a disallowed feature structured_outputs for Partner "
+            f"model {plain_id(body['model'])}. Please contact your organization administrator to fix this violation."
+        )
+    if fields:
+        raise Unforeseen(f"{fields[0]}: Extra inputs are not permitted")
+
+
+_LIFETIME = 30 * DAY
+_ANNOUNCED_LIFETIME = 3600  # A reply's `expires_at` is shorter than the real lifetime, and moves with each use.
+
+
+@dataclass
+class _Container:
+    ends: float
+    skills: list[Json] | None
+
+
+class Containers:
+    def __init__(self) -> None:
+        self._known: dict[str, _Container] = {}
+
+    def check(self, body: Json, now: float) -> None:
+        """An id that is new to us is taken on trust, since an earlier stand-in may have given it."""
+        if not (wanted := container_id(body)):
+            return
+        container = self._known.setdefault(wanted, _Container(now + _LIFETIME, _skills(body)))
+        if container.ends <= now:
+            raise Unforeseen(f"Container not found: {wanted}", 404)
+        require(_skills(body) or not container.skills, "container.skills: required for a container that has skills")
+
+    def give(self, given: str, body: Json, now: float) -> Json:
+        """The `container` field of a reply."""
+        skills = _skills(body)
+        if container_id(body) != given:
+            self._known[given] = _Container(now + _LIFETIME, skills)
+        expires_at = datetime.fromtimestamp(now + _ANNOUNCED_LIFETIME, UTC)
+        return {"id": given, "expires_at": f"{expires_at:%Y-%m-%dT%H:%M:%SZ}"} | ({"skills": skills} if skills else {})
+
+    def expire(self) -> None:
+        for container in self._known.values():
+            container.ends = 0
+
+
+def _skills(body: Json) -> list[Json] | None:
+    container = body.get("container")
+    return container.get("skills") if isinstance(container, dict) else None

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from goppi.claude.platforms import BEDROCK, VERTEX, Platform
+from goppi.claude.models import BEDROCK, VERTEX, Platform
 from goppi.core.values import Json, decode, encode
 from goppi.testing.script import ERROR_TYPES, Disconnect, Head
 

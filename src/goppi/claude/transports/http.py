@@ -12,10 +12,10 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
 from goppi.claude.stream import Reader
-from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport
+from goppi.claude.transports.base import LINGER_SECONDS, PROXY_REFUSALS, Transport
 from goppi.core.errors import SetupError
 
 API_VERSION = "2026-10-21"

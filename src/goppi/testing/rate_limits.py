@@ -4,7 +4,7 @@ import math
 from datetime import UTC, datetime
 
 from goppi.core.values import Json
-from goppi.testing.refusals import Refused
+from goppi.testing.rules import Refused
 
 _TOKENS_ROUNDED_TO = 1_000
 

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from goppi.claude import extras, media
-from goppi.claude.editing import MEDIA, Draft, Editor, Part, inside
-from goppi.claude.failures import shorten
-from goppi.claude.media import UnsendablePrompt
+from goppi.claude.errors import shorten
+from goppi.claude.repairs import extras, media
+from goppi.claude.repairs.drafts import MEDIA, Draft, Editor, Part, inside
+from goppi.claude.repairs.media import UnsendablePrompt
 from goppi.core import repairs, sizes
 from goppi.core.entries import Extra, Refusal, Repaired
 from goppi.core.replies import THINKING

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from goppi.claude.models import Model
+from goppi.claude.models import BEDROCK, VERTEX, Model, Platform
 from goppi.core.values import Json, encode, text_of
-from goppi.testing import tokens
-from goppi.testing.cache import Lookup
-from goppi.testing.history import declined
-from goppi.testing.rules import BINDING_BETA
+from goppi.testing.history import Signer, declined
+from goppi.testing.rules import BINDING_BETA, VERTEX_POLICY
 from goppi.testing.script import Reply, Request, thinking
-from goppi.testing.signatures import Signer
+from goppi.testing.usage import Lookup, block_tokens, position
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bo
         content.insert(0, thinking())
     written = [block for block in content if "tool_use_id" not in block]  # A server tool's result is input.
     least = 0 if stop_reason == "refusal" else 1
-    output = reply.usage.get("output_tokens", max(least, sum(map(tokens.block_tokens, written))))
+    output = reply.usage.get("output_tokens", max(least, sum(map(block_tokens, written))))
     if output > (most := min(body["max_tokens"], accepted.room)):
         content, output = _cut(content, most / output), most
         stop_reason = "max_tokens" if most == body["max_tokens"] else "model_context_window_exceeded"
@@ -65,7 +63,7 @@ def _hand_over(content: list[Json], model: str, usage: Json) -> str:
     iterations: list[Json] = []
     written = 0
     for block in content:
-        written += tokens.block_tokens(block)
+        written += block_tokens(block)
         if block["type"] == "fallback":
             block.setdefault("from", {"model": model})
             iterations.append(usage | {"type": "message", "model": model, "output_tokens": written})
@@ -83,7 +81,7 @@ def _sign(content: list[Json], signer: Signer) -> None:
         if block["type"] == "thinking":
             block["signature"] = signer.sign(block["thinking"], comes_back=index not in left_out)
         elif index not in left_out:
-            signer.add(tokens.position("assistant", block))
+            signer.add(position("assistant", block))
 
 
 def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
@@ -91,7 +89,7 @@ def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
     usage, uncached = dict(first), first["input_tokens"]
     cached = first["cache_read_input_tokens"] + first["cache_creation_input_tokens"]
     for block, following in pairwise(content):
-        uncached += tokens.block_tokens(block)
+        uncached += block_tokens(block)
         if "tool_use_id" not in block or "tool_use_id" in following:
             continue
         if b'"cache_control"' in encode(body):  # The API then puts a marker of its own on the result.
@@ -107,9 +105,9 @@ def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
 
 def _cut(content: list[Json], share: float) -> list[Json]:
     """The first `share` of a reply, with its last block cut short."""
-    room = share * sum(map(tokens.block_tokens, content))
+    room = share * sum(map(block_tokens, content))
     for index, block in enumerate(content):
-        if (size := tokens.block_tokens(block)) > room:
+        if (size := block_tokens(block)) > room:
             field = {"text": "text", "thinking": "thinking", "tool_use": "input"}.get(block["type"])
             if field is None:
                 return content[:index]
@@ -117,3 +115,75 @@ def _cut(content: list[Json], share: float) -> list[Json]:
             return [*content[:index], block | {field: whole[: int(len(whole) * room / size)]}]
         room -= size
     return content
+
+
+_PIECE = 16  # Characters in a delta, unless that would make very many.
+_MOST_PIECES = 200
+_STREAMED_INPUT = ("tool_use", "server_tool_use", "mcp_tool_use")
+_AT_THE_END = ("stop_reason", "stop_sequence", "stop_details", "container")
+
+
+def frame(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+
+
+def stream_events(message: Json, first_pass: Json | None = None) -> list[Json]:
+    """`first_pass` is the usage when the stream opens, before any server tool has added to it."""
+    usage = message["usage"]
+    opening = {key: value for key, value in (first_pass or usage).items() if key != "iterations"} | {"output_tokens": 1}
+    start = message | dict.fromkeys(message.keys() & set(_AT_THE_END)) | {"content": [], "usage": opening}
+    events: list[Json] = [{"type": "message_start", "message": start}, {"type": "ping"}]
+    for index, block in enumerate(message["content"]):
+        empty, deltas = _split(block)
+        events.append({"type": "content_block_start", "index": index, "content_block": block | empty})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    closing = {key: value for key, value in usage.items() if key != "cache_creation"}
+    delta = {key: message[key] for key in _AT_THE_END if key in message}
+    return [*events, {"type": "message_delta", "delta": delta, "usage": closing}, {"type": "message_stop"}]
+
+
+def _split(block: Json) -> tuple[Json, list[Json]]:
+    kind = block["type"]
+    if kind == "text":
+        cited = [{"type": "citations_delta", "citation": citation} for citation in block.get("citations") or ()]
+        return {"text": ""} | ({"citations": []} if cited else {}), [*cited, *_deltas("text", "text", block["text"])]
+    if kind == "thinking":
+        signature = {"type": "signature_delta", "signature": block["signature"]}
+        return {"thinking": "", "signature": ""}, [*_deltas("thinking", "thinking", block["thinking"]), signature]
+    if kind in _STREAMED_INPUT:
+        arguments = block["input"]
+        text = arguments if isinstance(arguments, str) else encode(arguments).decode() if arguments else ""
+        return {"input": {}}, list(_deltas("input_json", "partial_json", text))
+    if kind == "compaction":
+        fields: Json = {name: block[name] for name in ("content", "encrypted_content") if name in block}
+        return dict.fromkeys(fields), [{"type": "compaction_delta", **fields}]
+    return {}, []
+
+
+def _deltas(kind: str, field: str, text: str) -> Iterator[Json]:
+    size = max(_PIECE, len(text) // _MOST_PIECES)
+    for start in range(0, len(text), size):
+        yield {"type": f"{kind}_delta", field: text[start : start + size]}
+
+
+_GOOGLE_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    413: "INVALID_ARGUMENT",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    529: "UNAVAILABLE",
+}
+
+
+def error_body(platform: Platform, status: int, error: Json, request_id: str) -> Json | list[Json]:
+    message = error["message"]
+    if platform is BEDROCK:
+        return {"message": message}
+    if platform is VERTEX:
+        name = "FAILED_PRECONDITION" if message.startswith(VERTEX_POLICY) else _GOOGLE_STATUSES.get(status, "INTERNAL")
+        return [{"error": {"code": status, "message": message, "status": name}}]
+    return {"type": "error", "error": error, "request_id": request_id}

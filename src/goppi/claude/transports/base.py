@@ -1,17 +1,14 @@
 """How a request travels: bytes in; status, headers and bytes out. All logic sits above, once."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
-from goppi.claude import extras
-from goppi.claude.headers import checked_headers, environment_headers, merged
-from goppi.claude.platforms import BEDROCK, CLAUDE, FOUNDRY, VERTEX, Platform
+from goppi.claude.models import BEDROCK, CLAUDE, FOUNDRY, VERTEX, Platform
+from goppi.claude.repairs import extras
 from goppi.claude.stream import Reader
 from goppi.core.entries import Extra
-from goppi.core.errors import SetupError
 
 LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
 PROXY_REFUSALS = (401, 403, 407)  # Answers to CONNECT that waiting does not change.
@@ -72,30 +69,3 @@ def platform_of(client: object) -> Platform:
 
 def is_cloud(client: object) -> bool:
     return platform_of(client) is not CLAUDE
-
-
-def connect(
-    client: object, base_url: str | None, api_key: str | None, headers: Mapping[str, str] | None = None
-) -> Transport:
-    """Each transport is imported only when it is used: both stand on slow imports."""
-    headers = checked_headers(headers)
-    if isinstance(client, Transport):
-        return client
-    if client is not None:
-        from goppi.claude.sdk import SdkTransport
-
-        return SdkTransport(client, headers)  # The client has read ANTHROPIC_CUSTOM_HEADERS itself.
-    from goppi.claude.http import HttpTransport
-
-    headers = merged(environment_headers(), headers)
-    if api_key is None:
-        api_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN") or ""
-    if not isinstance(api_key, str):
-        raise SetupError(f"api_key= takes text, not {type(api_key).__name__}.")
-    api_key = api_key.strip()
-    if not (api_key or headers.get("authorization") or headers.get("x-api-key")):
-        raise SetupError("No API key: set ANTHROPIC_API_KEY, or pass api_key= or client= to the Agent.")
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise SetupError("The API key has a character that no key has; copy it again.")
-    base_url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
-    return HttpTransport(base_url, api_key, headers)

@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 from importlib import import_module
 from typing import Any
 
-from goppi.claude.failures import Failure
+from goppi.claude.errors import Failure
 from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
-from goppi.claude.platforms import CLAUDE, VERTEX
+from goppi.claude.models import CLAUDE, VERTEX
 from goppi.claude.stream import Reader
-from goppi.claude.transport import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud, platform_of
+from goppi.claude.transports.base import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud, platform_of
 from goppi.core.errors import SetupError, needs_extra
 from goppi.core.values import decode
 

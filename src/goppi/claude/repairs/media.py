@@ -1,17 +1,105 @@
 """The API's limits for images and documents, which goppi keeps to before it sends a request."""
 
+import base64
+import io
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
-from goppi.claude.editing import MEDIA, Draft, Editor, Part
-from goppi.claude.models import Model
-from goppi.claude.platforms import Platform
+from goppi.claude.models import Model, Platform
+from goppi.claude.repairs.drafts import MEDIA, Draft, Editor, Part
 from goppi.core.entries import Repaired
 from goppi.core.values import Json, encode
 
 if TYPE_CHECKING:
-    from goppi.claude.images import Header
+    from PIL import Image
+
+_MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
+_JPEG_QUALITY = 85
+_SMALLER = 0.7  # Each further try has about half the pixels.
+
+
+class Unreadable(Exception):
+    pass
+
+
+class TooManyPixels(Unreadable):
+    """Pillow will not open it, since decoding it could fill the memory."""
+
+
+class Header(NamedTuple):
+    media_type: str
+    longest_side: int
+
+
+@contextmanager
+def _opened(data: str) -> Iterator["Image.Image"]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(data)), formats=["PNG", "JPEG", "GIF", "WEBP"]) as image:
+            yield image
+    except UnidentifiedImageError:  # Its message has an address in memory.
+        raise Unreadable("it is not a PNG, JPEG, GIF or WebP image") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise TooManyPixels("it has too many pixels") from None
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        raise Unreadable(str(error)) from None
+
+
+def read_header(data: str) -> Header:
+    try:
+        with _opened(data) as image:
+            return Header(_MEDIA_TYPES[image.format or ""], max(image.size))
+    except TooManyPixels:
+        return Header("", sys.maxsize)
+
+
+def check(data: str) -> None:
+    """Decode all of it, which finds a file that was cut short."""
+    with _opened(data) as image:
+        image.load()
+
+
+def shrunk(data: str, longest_side: int, most_bytes: int) -> tuple[str, str]:
+    """The media type and the base64 of a version that keeps to both limits. A screenshot stays a PNG if that fits."""
+    from PIL import ImageOps
+
+    with _opened(data) as original:
+        is_photo = original.format in ("JPEG", "MPO")
+        original.draft("RGB", (longest_side, longest_side))  # A JPEG is then decoded at a smaller size.
+        image = ImageOps.exif_transpose(original)  # The copy loses the tag that says which way is up.
+        if image.mode.startswith("I"):  # Converting sixteen-bit grey would turn nearly all of it white.
+            image = image.point(lambda value: value / 256)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return _within(_scaled(image, longest_side), most_bytes, is_photo=is_photo)
+
+
+def _within(image: "Image.Image", most_bytes: int, *, is_photo: bool) -> tuple[str, str]:
+    from PIL import Image
+
+    if not is_photo and len(data := _encoded(image, "PNG")) <= most_bytes:
+        return "image/png", data
+    if image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    while len(data := _encoded(image, "JPEG")) > most_bytes and max(image.size) > 1:
+        image = _scaled(image, int(max(image.size) * _SMALLER))
+    return "image/jpeg", data
+
+
+def _scaled(image: "Image.Image", longest_side: int) -> "Image.Image":
+    from PIL import Image
+
+    scale = min(1, longest_side / max(image.size))
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3)
+
+
+def _encoded(image: "Image.Image", format: str) -> str:
+    image.save(buffer := io.BytesIO(), format, quality=_JPEG_QUALITY)
+    return base64.b64encode(buffer.getbuffer()).decode()
+
 
 LONGEST_SIDE = 8_000  # Pixels.
 MANY_IMAGES, LONGEST_SIDE_OF_MANY = 20, 2_000
@@ -43,13 +131,11 @@ def wants_citations(draft: Draft) -> bool:
 
 
 def undecodable(draft: Draft) -> Iterator[Part]:
-    from goppi.claude import images
-
     for part in draft.parts:
         if part.kind == "image" and (data := data_of(part)):
             try:
-                images.check(data)
-            except images.Unreadable:
+                check(data)
+            except Unreadable:
                 yield part
 
 
@@ -109,13 +195,11 @@ class MediaLimits:
 
     def _header(self, part: Part) -> "Header | None":
         """None if Pillow cannot read it, which leaves the API to judge it."""
-        from goppi.claude import images
-
         key = hash(data := data_of(part))
         if key not in self._headers:
             self._headers[key] = None
-            with suppress(images.Unreadable):
-                self._headers[key] = images.header(data)
+            with suppress(Unreadable):
+                self._headers[key] = read_header(data)
         return self._headers[key]
 
 
@@ -148,11 +232,9 @@ def _mixed_results(draft: Draft) -> Repaired | None:
 
 def _shrink(draft: Draft, editor: Editor, part: Part, longest_side: int, most_bytes: int) -> int:
     """Gives the new size in bytes."""
-    from goppi.claude import images
-
     try:
-        media_type, data = images.shrunk(data_of(part), longest_side, most_bytes)
-    except images.Unreadable as error:
+        media_type, data = shrunk(data_of(part), longest_side, most_bytes)
+    except Unreadable as error:
         why = f"the image is too large to send, and cannot be shrunk ({error})"
         if part.path in draft.prompt:
             raise UnsendablePrompt(why) from None
