@@ -18,7 +18,7 @@ from bench.matrix import cells, inputs
 from bench.matrix.cells import Work
 from bench.matrix.inputs import Json
 from goppi.core.values import as_blocks, decode, encode, text_block, text_of
-from goppi.tools.excerpts import READER
+from goppi.tools.large_results import READER
 
 _USAGE = {"input_tokens": 1000, "cache_creation_input_tokens": 0, "cache_read_input_tokens": 0, "output_tokens": 80}
 _DELTAS = {"text": ("text_delta", "text"), "thinking": ("thinking_delta", "thinking")}

@@ -16,7 +16,7 @@ _HOMES = {
     "runtime.hooks": ["Deny", "Hooks"],
     "runtime.workflows": ["Workflow", "workflow"],
     "tools.context": ["Context", "OutcomeUnknown", "ToolError"],
-    "tools.results": ["Document", "Image"],
+    "tools.content": ["Document", "Image"],
     "tools.tool": ["Tool", "tool"],
 }
 
@@ -40,11 +40,11 @@ if TYPE_CHECKING:
     from goppi.runtime.hooks import Hooks as Hooks
     from goppi.runtime.workflows import Workflow as Workflow
     from goppi.runtime.workflows import workflow as workflow
+    from goppi.tools.content import Document as Document
+    from goppi.tools.content import Image as Image
     from goppi.tools.context import Context as Context
     from goppi.tools.context import OutcomeUnknown as OutcomeUnknown
     from goppi.tools.context import ToolError as ToolError
-    from goppi.tools.results import Document as Document
-    from goppi.tools.results import Image as Image
     from goppi.tools.tool import Tool as Tool
     from goppi.tools.tool import tool as tool
 else:

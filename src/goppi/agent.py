@@ -42,8 +42,9 @@ from goppi.runtime.writer import Writer, writer_for
 from goppi.store import trees
 from goppi.store.base import Store
 from goppi.store.locations import MEMORY, open_store
+from goppi.tools.content import Document, Image
 from goppi.tools.output import OutputType
-from goppi.tools.results import Document, Image, prompt_blocks
+from goppi.tools.prompt import prompt_blocks
 from goppi.tools.tool import Tool
 from goppi.tools.toolbox import connecting, gather
 

@@ -13,7 +13,7 @@ from goppi import Document, Hooks, Image, Tool
 from goppi.core import sizes
 from goppi.testing import call
 from goppi.testing.usage import text_tokens
-from goppi.tools import excerpts
+from goppi.tools import large_results
 
 FACT = "the code is 4711"
 LOG = "FIRST\n" + "an ordinary line\n" * 20_000 + FACT + "\n" + "an ordinary line\n" * 20_000 + "LAST"
@@ -164,14 +164,14 @@ def test_the_reader_says_what_to_do_next(scripted, arguments, said):
 
 
 def test_hangul_is_found_however_it_is_composed():
-    assert "[offset 0]" in excerpts.search(unicodedata.normalize("NFD", "보고서.txt"), "보고서", 0)
+    assert "[offset 0]" in large_results.search(unicodedata.normalize("NFD", "보고서.txt"), "보고서", 0)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["a ", "한", "😀", "\n"]), st.integers(1, 9_000)), min_size=1, max_size=5))
 def test_the_pages_add_up_to_the_whole(runs):
     text, pages, offset = "".join(piece * count for piece, count in runs), [], 0
     while offset < len(text):
-        part, _, footer = excerpts.page(text, offset).rpartition("\n\n[Characters ")
+        part, _, footer = large_results.page(text, offset).rpartition("\n\n[Characters ")
         pages.append(part)
         offset = int(footer.split()[2])
     assert "".join(pages) == text and max(map(sizes.estimate, pages)) <= 4_000
@@ -180,7 +180,7 @@ def test_the_pages_add_up_to_the_whole(runs):
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=40))
 def test_searching_on_shows_every_match(gaps):
     text = "".join("." * gap + f"{number:02}needle" for number, gap in enumerate(gaps))
-    shown = last = excerpts.search(text, "needle", 0)
+    shown = last = large_results.search(text, "needle", 0)
     while more := re.search(r"again from offset (\d+)", last):
-        shown += (last := excerpts.search(text, "needle", int(more[1])))
+        shown += (last := large_results.search(text, "needle", int(more[1])))
     assert all(f"{number:02}needle" in shown for number in range(len(gaps)))

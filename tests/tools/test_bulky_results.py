@@ -8,7 +8,7 @@ from goppi import tool
 from goppi.core.values import encode
 from goppi.runtime import execution
 from goppi.testing import call
-from goppi.tools import excerpts
+from goppi.tools import large_results
 
 KEY = "sk-a-key-that-must-not-be-stored"
 
@@ -22,11 +22,11 @@ def test_it_is_stored_whole_without_the_key(scripted, monkeypatch, value, effect
         return lambda *args: threads.append(threading.current_thread().name) or function(*args)
 
     monkeypatch.setattr(execution, "result_content", noting(execution.result_content))
-    monkeypatch.setattr(excerpts, "excerpt", noting(excerpts.excerpt))
+    monkeypatch.setattr(large_results, "excerpt", noting(large_results.excerpt))
     agent, model = scripted([call("export"), "OK"], tools=[tool(lambda: value, name="export", effect=effect)])
     model.secrets = (KEY,)
     (made,) = agent.run("Export").turns[0].calls
     text = value if isinstance(value, str) else encode(value).decode()
     assert agent.result(made) == text.replace(KEY, "[redacted]")
-    assert len(made.text) < 5_000 and excerpts.READER in made.text and KEY not in made.text
+    assert len(made.text) < 5_000 and large_results.READER in made.text and KEY not in made.text
     assert threads == ["goppi-worker" if effect == "read" else "goppi-loop"] * 2

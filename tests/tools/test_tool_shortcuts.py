@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from goppi import SetupError, Tool
 from goppi.core.values import encode
-from goppi.tools import data, results, signatures
+from goppi.tools import results, signature
 from goppi.tools.context import InvalidArguments
-from goppi.tools.metaschema import is_surely_valid
+from goppi.tools.validation import is_surely_valid
 
 HINTS = [str, int, float, bool, None, int | str, str | int, Optional[float], list[str], dict[str, list[int | None]]]  # noqa: UP045
 HINTS += [Literal["b", "a"], Literal["a", "b"], Literal["하나"], Literal["a", "b"] | None, dict[Literal["k"], bool]]
@@ -27,7 +27,7 @@ def test_a_plain_signature_has_the_very_schema_that_pydantic_gives(hint, monkeyp
     def nothing(): ...
 
     quick = [encode(Tool(function).input_schema) for function in (some, optional, nothing)]
-    monkeypatch.setattr(signatures, "plain_schema", lambda _: None)
+    monkeypatch.setattr(signature, "plain_schema", lambda _: None)
     assert quick == [encode(Tool(function).input_schema) for function in (some, optional, nothing)]
 
 
@@ -70,5 +70,5 @@ ODD = [1.5, datetime.date(2031, 5, 4), namedtuple("P", "x")(1), "\ud800", {"\ud8
 def test_rows_read_the_same_whatever_one_of_them_holds(odd, monkeypatch):
     rows = [{"note": "고객", "tags": ("a",)}, {"deep": [odd]}]
     quick = results.result_content(rows)
-    monkeypatch.setattr(data, "_is_ordinary", lambda _: False)
+    monkeypatch.setattr(results, "_is_ordinary", lambda _: False)
     assert quick == results.result_content(rows)

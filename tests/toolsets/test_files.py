@@ -13,7 +13,7 @@ from media import pdf, png
 
 from goppi import SetupError, ToolError
 from goppi.testing import call
-from goppi.toolsets import Files, files_search
+from goppi.toolsets import Files
 from goppi.toolsets.folder import HIDDEN, hidden_paths
 
 PNG = png()
@@ -269,10 +269,10 @@ def test_grep_filters_and_shows_the_match_in_a_long_line(files, root):
 
 
 def test_a_catastrophic_pattern_is_stopped(files, root, monkeypatch):
-    monkeypatch.setattr(files_search, "SECONDS", 0.5)
+    monkeypatch.setattr("goppi.toolsets.files.SEARCH_SECONDS", 0.5)
     put(root, "a", "a" * 100 + "!")
     assert files.grep_files("(a+)+$").startswith("[Out of time")
-    monkeypatch.setattr(files_search, "SECONDS", 0)
+    monkeypatch.setattr("goppi.toolsets.files.SEARCH_SECONDS", 0)
     assert files.glob_files("*").startswith("[Out of time")
 
 

@@ -18,7 +18,8 @@ from media import png
 from goppi import Agent, SetupError, ToolError
 from goppi.testing import call
 from goppi.tools.context import OutcomeUnknown
-from goppi.toolsets import MCP, mcp_connection
+from goppi.toolsets import MCP
+from goppi.toolsets.mcp import connection as mcp_connection
 
 SERVERS = Path(__file__).parent / "servers"
 PLAIN = [sys.executable, "-S", str(SERVERS / "plain_mcp.py")]

@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from goppi.tools.context import InvalidArguments
 from goppi.tools.toolbox import Toolbox
-from goppi.toolsets.mcp_definitions import ServerTool
+from goppi.toolsets.mcp.tools import ServerTool
 
 TEXT = {"type": "string"}
 ORDER = {"type": "object", "properties": {"id": TEXT}, "required": ["id"]}

@@ -11,7 +11,7 @@ from goppi.core.values import Json, digest
 from goppi.evals.expectations import Expect, Modules
 from goppi.evals.fields import Field, json_lines, read_text, yaml_documents
 from goppi.evals.patterns import CallPattern, composed
-from goppi.tools.results import prompt_blocks
+from goppi.tools.prompt import prompt_blocks
 
 MAX_NAME_LENGTH = 200
 _OPTIONAL = ("context", "owner", "earlier", "tools", "approvals", "recording")

@@ -14,7 +14,7 @@ from goppi.core.state import call_key
 from goppi.core.values import ONLY_AMONG_THEIR_KIND, Content, Json, as_blocks, copied, describe
 from goppi.runtime.scope import Scope
 from goppi.runtime.threads import in_thread
-from goppi.tools import excerpts
+from goppi.tools import large_results
 from goppi.tools.tool import RESULT_TOKENS
 
 _LEAST_TOKENS = 400  # What a result may have when the others of its reply have used up their share.
@@ -101,10 +101,10 @@ class Answers:
 
     def _cut(self, content: Content, most: int) -> tuple[Content, int, tuple[str, bytes] | None]:
         """What the model sees, its tokens, and the whole text if that is only an excerpt."""
-        text = excerpts.text_in(content := self.scope.transport.redact(content))
+        text = large_results.text_in(content := self.scope.transport.redact(content))
         if (tokens := sizes.estimate(text)) > most:
             digest = blake2b(data := text.encode(), digest_size=16).hexdigest()
-            if (fewer := _tokens(excerpt := excerpts.excerpt(content, text, digest, most, tokens))) < tokens:
+            if (fewer := _tokens(excerpt := large_results.excerpt(content, text, digest, most, tokens))) < tokens:
                 return excerpt, fewer, (digest, data)
         return content, tokens, None
 
@@ -119,4 +119,4 @@ def _share(scope: Scope) -> int:
 
 
 def _tokens(content: Content) -> int:
-    return sizes.estimate(excerpts.text_in(content))
+    return sizes.estimate(large_results.text_in(content))

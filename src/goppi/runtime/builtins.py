@@ -7,7 +7,7 @@ from goppi.claude.request import Template
 from goppi.core.values import Json
 from goppi.runtime.scope import current_scope
 from goppi.runtime.threads import in_thread
-from goppi.tools import excerpts
+from goppi.tools import large_results
 from goppi.tools.context import ToolError
 from goppi.tools.tool import Tool
 
@@ -33,7 +33,7 @@ async def read_stored_result(handle: str, search: str = "", offset: int = 0) -> 
     """
     scope = current_scope.get()
     assert scope
-    known = [digest for digest in scope.state.stored if digest[: excerpts.HANDLE_LENGTH] == handle.strip()]
+    known = [digest for digest in scope.state.stored if digest[: large_results.HANDLE_LENGTH] == handle.strip()]
     if not known:
         raise ToolError("No result of this conversation has that handle.")
 
@@ -41,7 +41,7 @@ async def read_stored_result(handle: str, search: str = "", offset: int = 0) -> 
         digest, text = scope.last_stored_result
         if digest != known[0]:
             scope.last_stored_result = known[0], (text := scope.journal.store.blob(known[0]).decode())
-        return excerpts.search(text, search, offset) if search.strip() else excerpts.page(text, offset)
+        return large_results.search(text, search, offset) if search.strip() else large_results.page(text, offset)
 
     return await in_thread(read)
 

@@ -14,7 +14,7 @@ from goppi.runtime.groups import Group, busy, open_group
 from goppi.runtime.opening import Engine, Occasion, Task, new_id
 from goppi.runtime.threads import in_thread
 from goppi.store.trees import started_of
-from goppi.tools.results import prompt_blocks
+from goppi.tools.prompt import prompt_blocks
 
 log = logging.getLogger("goppi")
 _CHANGED = (

@@ -27,7 +27,7 @@ from goppi.service.service import Service
 from goppi.store.base import Store
 from goppi.store.trees import started_of
 from goppi.tools.context import ToolError
-from goppi.tools.results import prompt_blocks
+from goppi.tools.prompt import prompt_blocks
 
 _HELD_SECONDS = 5
 

@@ -11,10 +11,9 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import InvalidArguments
 from goppi.tools.results import error_content
-from goppi.tools.signatures import without_titles
+from goppi.tools.schema import with_required_tags, without_definitions, without_titles
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.validation import NoJsonForm, TypeValidator
-from goppi.tools.wire import with_required_tags, without_definitions
 
 _FENCED = re.compile(r"\s*```\w*\r?\n(.*)```\s*", re.DOTALL)
 

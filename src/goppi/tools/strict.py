@@ -1,12 +1,10 @@
 """The part of JSON Schema that the API can enforce while the model writes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from goppi.core.values import Json, encode
+from goppi.tools.schema import map_schemas
 
-_NAMED_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties")
-_SCHEMAS = ("items", "additionalProperties", "not", "anyOf", "oneOf", "allOf", "prefixItems")
 _KEPT = {"type", "description", "properties", "required", "additionalProperties", "items", "enum", "const"}
 _KEPT |= {"anyOf", "$ref", "$defs", "definitions", "default"}
 _DROPPED = {"title", "$schema", "$comment", "discriminator"}
@@ -23,23 +21,6 @@ class StrictSchema:
     schema: Json
     optional: int  # The API limits the totals of these two over a request.
     unions: int
-
-
-def map_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """A copy with `change` applied to every subschema, innermost first. Never to data, such as a default."""
-
-    def visit(node: object) -> object:
-        if isinstance(node, list):
-            return [visit(item) for item in node]
-        return map_schemas(node, change) if isinstance(node, dict) else node
-
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS:
-            copy[key] = {name: visit(node) for name, node in value.items()}
-        elif key in _SCHEMAS:
-            copy[key] = visit(value)
-    return change(copy)
 
 
 def strict_schema(schema: Json) -> StrictSchema:

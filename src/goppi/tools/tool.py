@@ -10,12 +10,10 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
 from goppi.tools.context import Context, InvalidArguments
-from goppi.tools.data import load_rows
-from goppi.tools.results import adrained, drained
-from goppi.tools.signatures import bound_keywords, check_fit, context_parameter, name_of, needs_instance, read_signature
-from goppi.tools.strict import map_schemas
+from goppi.tools.results import adrained, drained, load_rows
+from goppi.tools.schema import map_schemas, wire_names, with_nulls, with_required_tags, with_wire_names
+from goppi.tools.signature import bound_keywords, check_fit, context_parameter, name_of, needs_instance, read_signature
 from goppi.tools.validation import SchemaValidator, TypeValidator
-from goppi.tools.wire import wire_names, with_nulls, with_required_tags, with_wire_names
 
 P = ParamSpec("P")
 R = TypeVar("R")

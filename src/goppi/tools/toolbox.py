@@ -7,7 +7,7 @@ from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
-from goppi.tools.signatures import needs_instance
+from goppi.tools.signature import needs_instance
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.tool import Tool, as_tool
 

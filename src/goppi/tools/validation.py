@@ -1,19 +1,27 @@
 """Checks a model's JSON against a type or a schema, with errors that the model can act on."""
 
+import sys
+import typing
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+
+import msgspec
+import typing_extensions
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from goppi.core.errors import SetupError
-from goppi.core.values import Json, decode
+from goppi.core.values import Json, decode, encode
 from goppi.tools.context import InvalidArguments
-from goppi.tools.metaschema import is_surely_valid
-from goppi.tools.typeddicts import with_usable_typeddicts
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _MOST_PROBLEMS = 10
 _LONGEST_PROBLEM = 300
+_Type = Literal["string", "integer", "number", "boolean", "array", "object", "null"]
+_Draft = Literal["http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema"]
+_Count = Annotated[int, Meta(ge=0)]
 
 
 class NoJsonForm(Exception):
@@ -96,3 +104,63 @@ class TypeValidator:
             raise _invalid([(problem["loc"], problem["msg"]) for problem in error.errors()]) from None
         self._by_schema.validate(data)
         return value
+
+
+class _Usual(Struct, forbid_unknown_fields=True, rename="camel"):
+    draft: _Draft | UnsetType = field(default=UNSET, name="$schema")
+    type: _Type | Annotated[list[_Type], Meta(min_length=1)] = "object"
+    title: str = ""
+    description: str = ""
+    format: str = ""
+    default: Any = None
+    enum: Annotated[list[str], Meta(min_length=1)] = []
+    properties: "dict[str, _Usual]" = {}
+    required: list[str] = []
+    additional_properties: "bool | _Usual" = True
+    items: "bool | _Usual" = True
+    any_of: "Annotated[list[_Usual], Meta(min_length=1)]" = []
+    minimum: float = 0
+    maximum: float = 0
+    min_length: _Count = 0
+    max_length: _Count = 0
+    min_items: _Count = 0
+    max_items: _Count = 0
+
+    def __post_init__(self) -> None:
+        for names in (self.type, self.required, self.enum):
+            if isinstance(names, list) and len(set(names)) < len(names):
+                raise ValueError("a name is repeated")
+
+
+def is_surely_valid(schema: Json) -> bool:
+    """False says only that the metaschema has to be asked."""
+    try:
+        msgspec.convert(schema, _Usual)
+        return bool(decode(encode(schema)) == schema)  # `convert` takes a tuple or a set for a list.
+    except (msgspec.MsgspecError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def with_usable_typeddicts(hint: Any) -> Any:
+    return hint if sys.version_info >= (3, 12) else _replace(hint, {})
+
+
+def _replace(hint: Any, twins: dict[type, Any]) -> Any:
+    if typing.is_typeddict(hint):
+        if hint not in twins:
+            # Registered before its fields are read, since they may refer back to it.
+            twin = twins[hint] = cast(Any, typing_extensions.TypedDict)(hint.__name__, {})
+            fields = typing.get_type_hints(hint, include_extras=True)
+            twin.__annotations__ = {name: _replace(field, twins) for name, field in fields.items()}
+            for name in ("__doc__", "__module__", "__required_keys__", "__optional_keys__", "__pydantic_config__"):
+                if hasattr(hint, name):
+                    setattr(twin, name, getattr(hint, name))
+        return twins[hint]
+    if typing.get_origin(hint) is None:
+        return hint
+    old = getattr(hint, "__args__", ())
+    if (new := tuple(_replace(argument, twins) for argument in old)) == old:
+        return hint
+    if isinstance(hint, UnionType):
+        return cast(Any, typing.Union)[new]
+    return cast(Any, hint.__origin__)[new] if isinstance(hint, GenericAlias) else hint.copy_with(new)

@@ -4,7 +4,11 @@ import hashlib
 import inspect
 import os
 import re
+import shutil
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,9 +16,10 @@ from uuid import UUID
 
 from goppi.core.errors import SetupError
 from goppi.tools.context import Context, ToolError
+from goppi.tools.search import TextIndex
 from goppi.tools.tool import Tool, is_async
 from goppi.toolsets import edits
-from goppi.toolsets.memory_lessons import ROOT, RULE, Lessons
+from goppi.toolsets.folder import Folder
 
 _SCOPES = ".goppi-scopes"  # A name out of reach of runs without a scope, and of `Files` and `Shell`.
 _INDEXES_KEPT = 16
@@ -31,6 +36,13 @@ _SCHEMA = {
     "required": ["command"],
     "additionalProperties": False,
 }
+ROOT = "/memories"
+LONGEST_SUMMARY = 200
+RULE = f"Keep one lesson in each file, with a first line that sums it up in at most {LONGEST_SUMMARY} characters."
+_LONGEST_PATH = 200
+_LISTING_BYTES = 12_000  # Few enough tokens that a listing reaches the model whole.
+_MOST_SUBFOLDERS = 30
+_MOST_FOUND = 10
 
 
 class Memory:
@@ -80,7 +92,7 @@ class Memory:
         unique = hashlib.sha256(str(scope).encode(errors="surrogatepass")).hexdigest()[:32]
         return self._root / _SCOPES / f"{hint}-{unique}".lstrip("-")
 
-    def _lessons_for(self, ctx: Context) -> Lessons:
+    def _lessons_for(self, ctx: Context) -> "Lessons":
         scope: object = ctx.owner
         if self._scope:
             scope = self._scope(ctx)
@@ -105,3 +117,160 @@ class Memory:
             query: A few words that the lesson would contain.
         """
         return self._lessons_for(ctx).search(query)
+
+
+class Lessons:
+    """Its public methods are the memory tool's commands, and `search`."""
+
+    def __init__(self, root: Path, max_files: int, max_file_bytes: int) -> None:
+        # Names with a dot are drafts, editors' files and other scopes.
+        self._folder = Folder(root, lambda path: os.path.basename(path).startswith("."), links=False)
+        self._max_files, self._max_file_bytes = max_files, max_file_bytes
+        self._indexing = threading.Lock()
+        self._indexed: tuple[list[tuple[str, int, int, int]], TextIndex] | None = None
+
+    def view(self, path: str, view_range: list[int] | None = None) -> str:
+        real = self._resolve(path)
+        first, last = view_range or (1, -1)
+        if first < 1 or (last < first and last != -1):
+            raise ToolError("view_range is [first, last], counted from 1; last may be -1 for the end.")
+        wanted = slice(first - 1, None if last == -1 else last)
+        if real == self._folder.root or real.is_dir():
+            return self._listing(real, wanted)
+        lines = edits.lines_of(self._read(real))
+        rows = [f"{number}\t{line}" for number, line in enumerate(lines[wanted], first)]
+        return "\n".join(rows) or f"{path} has {len(lines)} lines."
+
+    def create(self, path: str, file_text: str) -> str:
+        with self._changing():
+            real = self._new_place(path)
+            if sum(1 for _ in self._files(self._folder.root)) >= self._max_files:
+                raise ToolError(f"Not saved: memory is full at {self._max_files:,} files. Merge or delete some.")
+            self._save(real, file_text)
+        return f"Created {path}."
+
+    def str_replace(self, path: str, old_str: str, new_str: str = "") -> str:
+        return self._edit(path, lambda text: edits.replace(text, old_str, new_str))
+
+    def insert(self, path: str, insert_line: int, insert_text: str) -> str:
+        return self._edit(path, lambda text: edits.insert(text, insert_line, insert_text))
+
+    def delete(self, path: str) -> str:
+        with self._changing():
+            real = self._below_root(path)
+            shutil.rmtree(real) if real.is_dir() else real.unlink()
+        return f"Deleted {path}."
+
+    def rename(self, old_path: str, new_path: str) -> str:
+        with self._changing():
+            old, new = self._below_root(old_path), self._new_place(new_path)
+            old.stat()
+            if new.is_relative_to(old):
+                raise ToolError(f"{old_path} cannot move into itself.")
+            new.parent.mkdir(parents=True, exist_ok=True)
+            old.rename(new)
+        return f"Renamed {old_path} to {new_path}."
+
+    def search(self, query: str) -> str:
+        with self._indexing:
+            # People and other processes change the files too, so only the files can say if the index is current.
+            state = [(path, s.st_ino, s.st_ctime_ns, s.st_size) for path, s in self._stats(self._folder.root)]
+            if self._indexed is None or self._indexed[0] != state:
+                self._indexed = state, TextIndex(self._document(path) for path, *_ in state)
+            index = self._indexed[1]
+        paths = {self._folder.name_of(path): path for path, *_ in state}
+        rows = [self._row(paths[name]) for name in index.search(query, _MOST_FOUND)]
+        return "\n".join(rows) or "No memory matches. Try other words, or the other language."
+
+    def _resolve(self, path: str) -> Path:
+        if path != ROOT and not path.startswith(f"{ROOT}/"):
+            raise ToolError(f"A memory's path starts with {ROOT}/.")
+        try:
+            return self._folder.resolve(path.removeprefix(ROOT).lstrip("/"))
+        except ToolError:
+            advice = f"Stay inside {ROOT}, without links or names that start with a dot."
+            raise ToolError(f"{path[:_LONGEST_PATH]!r} is not allowed. {advice}") from None
+
+    def _below_root(self, path: str) -> Path:
+        if (real := self._resolve(path)) == self._folder.root:
+            raise ToolError(f"Name a file or folder inside {ROOT}.")
+        return real
+
+    def _new_place(self, path: str) -> Path:
+        if len(path) > _LONGEST_PATH:
+            raise ToolError(f"Not saved: a path has at most {_LONGEST_PATH} characters.")
+        if (real := self._below_root(path)).exists():
+            raise ToolError(f"{path} exists already. Change it with str_replace, delete it first, or use another name.")
+        return real
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._folder.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with edits.locked(self._folder.root):
+            yield
+
+    def _edit(self, path: str, change: Callable[[str], str]) -> str:
+        with self._changing():
+            real = self._resolve(path)
+            self._save(real, change(self._read(real)))
+        return f"Edited {path}."
+
+    def _read(self, path: Path) -> str:
+        return edits.read_exact(path, self._max_file_bytes)
+
+    def _save(self, path: Path, text: str) -> None:
+        if (size := len(text.encode())) > self._max_file_bytes:
+            raise ToolError(f"Not saved: {size:,} bytes are over the limit of {self._max_file_bytes:,}. {RULE}")
+        summary = _summary(edits.lines_of(text)[:1])
+        # One short word is a title, such as `# Notes`. Some languages put no spaces between words.
+        says_something = any(map(str.isalpha, summary)) and (" " in summary or len(summary.encode()) >= 16)
+        if not says_something or len(summary) > LONGEST_SUMMARY:
+            fault = f"has {len(summary)} characters" if says_something else "would not be a summary"
+            raise ToolError(f"Not saved: the first line {fault}. {RULE} Put the details below it.")
+        edits.save(path, text)
+
+    def _files(self, folder: Path) -> Iterator[os.DirEntry[str]]:
+        return self._folder.walk(folder, lambda _: True)
+
+    def _stats(self, folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+        for entry in self._files(folder):
+            with suppress(FileNotFoundError):  # Deleted meanwhile.
+                yield entry.path, entry.stat()
+
+    def _lines(self, path: str) -> list[str]:
+        """One bad file does not keep the model from the others."""
+        try:
+            with edits.explained("This file"):
+                return edits.lines_of(self._read(Path(path)))
+        except ToolError as error:
+            return [f"[{error}]"]
+
+    def _document(self, path: str) -> tuple[str, str]:
+        lines = self._lines(path)
+        return self._folder.name_of(path), "\n".join([_summary(lines), *lines])  # The summary counts twice.
+
+    def _row(self, path: str) -> str:
+        return f"{ROOT}/{self._folder.name_of(path)}\t{_summary(self._lines(path))[:LONGEST_SUMMARY]}"
+
+    def _listing(self, folder: Path, wanted: slice) -> str:
+        paths = [path for path, _ in sorted(self._stats(folder), key=lambda file: -file[1].st_mtime_ns)]
+        if not paths:
+            return f"No memories here yet. {RULE}"
+        rows, room = [], _LISTING_BYTES
+        for path in paths[wanted]:
+            rows.append(self._row(path))
+            if (room := room - len(rows[-1].encode(errors="replace"))) < 0:
+                break
+        if len(rows) < len(paths):
+            depth, after = len(folder.parts), wanted.start + len(rows)
+            subfolders = Counter(path.split("/")[depth] for path in paths if path.count("/") > depth)
+            for name, count in subfolders.most_common(_MOST_SUBFOLDERS):
+                rows.append(f"{ROOT}/{self._folder.name_of(folder / name)}/\t[{count:,} files]")
+            more = f", or go on with view_range=[{after + 1}, -1]" if after < len(paths) else ""
+            rows.append(f"[Not all are shown. Find others with search_memory{more}.]")
+        return "\n".join([f"Memories: {len(paths):,}, newest first, each with its summary.", *rows])
+
+
+def _summary(lines: list[str]) -> str:
+    """The first line. A file made by hand may have blank ones above it."""
+    return " ".join(next((line for line in lines if line.strip()), "").strip().lstrip("#").split())

@@ -3,22 +3,29 @@
 import asyncio
 import logging
 import os
+import signal
+import subprocess
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from goppi.core.errors import SetupError
 from goppi.tools.context import OutcomeUnknown, ToolError
 from goppi.tools.tool import Tool
 from goppi.toolsets.folder import HIDDEN, VERSION_CONTROL, Hidden, checked_root
 from goppi.toolsets.sandbox import ENVIRONMENT, NoSandbox, Sandbox
-from goppi.toolsets.shell_process import MOST_BYTES, run_bounded
 
 log = logging.getLogger("goppi")
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KB in one argument.
 MOST_AT_ONCE = 32  # Each command holds descriptors, and a process may have as few as 256.
 # A semaphore serves one event loop. It lasts while a command holds it or waits for it.
 _places: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakValueDictionary()
+KEPT_BYTES = 30_000  # Half from each end: errors and summaries come last.
+MOST_BYTES = 64 * 2**20
+_DRAIN_SECONDS = 1
 
 
 class Shell:
@@ -99,3 +106,60 @@ class Shell:
             message = f"The command was killed after {limit}.\n{ending.output}".rstrip()
             raise ToolError(message) if self._only_reads else OutcomeUnknown(message)
         return f"{ending.output.rstrip()}\n[exit code {ending.code}]".lstrip("\n") if ending.code else ending.output
+
+
+@dataclass(frozen=True)
+class Ending:
+    output: str
+    code: int | None
+    stopped_by: Literal["time", "output"] | None
+
+
+class _Watcher(asyncio.SubprocessProtocol):
+    """`asyncio`'s own `Process.wait` also waits for the pipes, which a background process may hold open."""
+
+    def __init__(self) -> None:
+        self.size, self._head, self._tail = 0, b"", b""
+        self.over, self.finished = asyncio.Event(), asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        room = KEPT_BYTES // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:])[-KEPT_BYTES // 2 :]
+        self.size += len(data)
+        if self.size > MOST_BYTES:
+            self.over.set()
+
+    def process_exited(self) -> None:
+        self.over.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.finished.set()
+
+    def text(self) -> str:
+        gap = f"\n[{self.size - KEPT_BYTES:,} bytes left out]\n" if self.size > KEPT_BYTES else ""
+        return (self._head + gap.encode() + self._tail).decode(errors="replace")
+
+
+async def run_bounded(words: Sequence[str], cwd: Path, env: Mapping[str, str], seconds: float) -> Ending:
+    transport, watcher = await asyncio.get_running_loop().subprocess_exec(
+        _Watcher, *words, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, start_new_session=True
+    )
+    try:
+        in_time = await _within(seconds, watcher.over)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # All gone; macOS says so with the second.
+            os.killpg(transport.get_pid(), signal.SIGKILL)
+        try:
+            await _within(_DRAIN_SECONDS, watcher.finished)
+        finally:
+            transport.close()
+    flooded = watcher.size > MOST_BYTES
+    return Ending(watcher.text(), transport.get_returncode(), "output" if flooded else None if in_time else "time")
+
+
+async def _within(seconds: float, event: asyncio.Event) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

@@ -3,26 +3,37 @@
 import functools
 import inspect
 import math
+import re
 import sys
 import typing
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, NotRequired, cast
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, NotRequired, Union, cast, get_args, get_origin
 
+from docstring_parser import DocstringParam, DocstringStyle, ParseError, parse
 from typing_extensions import TypedDict, get_type_hints
 
 from goppi.core.errors import SetupError
-from goppi.core.values import Json
+from goppi.core.values import Json, decode, encode
 from goppi.tools.context import Context
-from goppi.tools.docstrings import read_docstring
-from goppi.tools.plain import plain_schema
-from goppi.tools.strict import map_schemas
-from goppi.tools.typeddicts import with_usable_typeddicts
-from goppi.tools.validation import NoJsonForm, TypeValidator
+from goppi.tools.schema import without_titles
+from goppi.tools.validation import NoJsonForm, TypeValidator, with_usable_typeddicts
 
 Parameter = inspect.Parameter
+_KOREAN_TITLES = {"Args": "인자|인수|매개 ?변수|파라미터", "Returns": "반환 ?값?|리턴 ?값?", "Raises": "예외"}
+_PARAMETER_SECTION = re.compile(
+    r"^(?:(?:Args|Arguments|Parameters|Params):[ ]*\n(?:(?:[ ]+.*)?\n)*"  # Google
+    r"|Parameters\n-{3,}\n(?:(?!.*\n-{3,}\n).*\n)*"  # NumPy
+    r"|[:@](?:param|type|arg) .*\n(?:[ ]+.*\n)*)",  # reST and Epydoc
+    re.MULTILINE,
+)
+_OTHER_STYLE = re.compile(r"^[-:@]", re.MULTILINE)
+_SCALARS = (str, int, float, bool, NoneType)
+_MOST_KNOWN = 1_000
+_known: dict[str, bytes] = {}  # By `repr`: two unions are equal even if their members come in another order.
 
 
 @dataclass(frozen=True)
@@ -174,11 +185,6 @@ def check_fit(fn: Callable[..., Any], schema: Json, name: str) -> None:
         raise SetupError(f"Tool {name}: fn must take the schema's properties as keywords: {error}") from None
 
 
-def without_titles(schema: Json) -> Json:
-    """Pydantic's titles repeat the names, at a price on every request."""
-    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != "title"})
-
-
 def _defining_scope(function: Any) -> dict[str, Any]:
     """The local names around a nested function, which postponed annotations may use."""
     code = getattr(function, "__code__", None)
@@ -208,3 +214,56 @@ def _is_context(hint: Any) -> bool:
     if origin in (typing.Union, UnionType, Annotated):
         return any(map(_is_context, typing.get_args(hint)))
     return (origin or hint) is Context
+
+
+def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, dict[str, str]]:
+    """Only the parameter section leaves the description: notes, examples and warnings are for the model too."""
+    text = unicodedata.normalize("NFC", inspect.cleandoc(docstring or "")) + "\n"
+    for title, korean in _KOREAN_TITLES.items():
+        text = re.sub(rf"^(?:{title}|{korean}) *[:：] *$", f"{title}:", text, flags=re.MULTILINE)
+    sections = "".join(_PARAMETER_SECTION.findall(text))
+    described: dict[str, str] = {}
+    name = None
+    for found in _parameters(sections) if sections else ():
+        words = (found.description or "").strip()
+        if (label := found.arg_name.strip().lstrip("*")) in parameters:
+            name = label
+            described[name] = words
+        elif name:  # A line such as "예: ORD-1" that was not indented further.
+            described[name] += f"\n{found.arg_name}: {words}"
+    description = _PARAMETER_SECTION.sub("", text) if described else text
+    return description.strip(), described
+
+
+def _parameters(sections: str) -> list[DocstringParam]:
+    """Left to itself, the parser tries every style."""
+    text = f"Summary.\n\n{sections}"
+    if not _OTHER_STYLE.search(sections):
+        with suppress(ParseError):
+            return parse(text, DocstringStyle.GOOGLE).params
+    return parse(text).params
+
+
+def plain_schema(fields: dict[str, Any]) -> Json | None:
+    """What pydantic would give for a closed `TypedDict` of these fields, but for titles. None unless all are plain."""
+    required = [name for name, hint in fields.items() if get_origin(hint) is not NotRequired]
+    hints = {name: hint if name in required else get_args(hint)[0] for name, hint in fields.items()}
+    if not all(map(_is_plain, hints.values())):
+        return None
+    schema: Json = {"additionalProperties": False, "properties": {name: _schema(hint) for name, hint in hints.items()}}
+    return schema | ({"required": required} if required else {}) | {"type": "object"}
+
+
+def _is_plain(hint: Any) -> bool:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return all(type(value) is str for value in arguments)
+    return all(map(_is_plain, arguments)) if origin in (list, dict, Union, UnionType) else hint in _SCALARS
+
+
+def _schema(hint: Any) -> Any:
+    if (encoded := _known.get(key := repr(hint))) is None:
+        encoded = encode(TypeValidator(hint).schema)
+        if len(_known) < _MOST_KNOWN:
+            _known[key] = encoded
+    return decode(encoded)

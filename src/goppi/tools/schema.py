@@ -6,14 +6,38 @@ The declared schema stays as it is: users' code reads its names, and stored runs
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from goppi.core.values import Json, encode
-from goppi.tools.strict import map_schemas
 
+_NAMED_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties")
+_SCHEMAS = ("items", "additionalProperties", "not", "anyOf", "oneOf", "allOf", "prefixItems")
 _LEGAL_PARAMETER = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _PARAMETER_REFERENCE = re.compile(r"#/properties/([^/]*)(.*)", re.DOTALL)
+
+
+def map_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy with `change` applied to every subschema, innermost first. Never to data, such as a default."""
+
+    def visit(node: object) -> object:
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        return map_schemas(node, change) if isinstance(node, dict) else node
+
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS:
+            copy[key] = {name: visit(node) for name, node in value.items()}
+        elif key in _SCHEMAS:
+            copy[key] = visit(value)
+    return change(copy)
+
+
+def without_titles(schema: Json) -> Json:
+    """Pydantic's titles repeat the names, at a price on every request."""
+    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != "title"})
 
 
 def legal_name(name: str, alphabet: str, length: int) -> str:

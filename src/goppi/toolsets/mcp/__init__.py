@@ -1,20 +1,23 @@
 """The tools of an MCP server, as a toolset."""
 
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self, get_args
-from urllib.parse import urlsplit
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect
 from goppi.tools.tool import Tool
-from goppi.toolsets.mcp_definitions import LEGAL_PREFIX, ServerTool, tool_name
-from goppi.toolsets.mcp_link import Link, Server
+from goppi.toolsets.mcp.server import Server, check_address
 
 if TYPE_CHECKING:
     import mcp_types
+
+    from goppi.toolsets.mcp.connection import Link
+
+LEGAL_PREFIX = re.compile(r"[a-zA-Z0-9_-]{0,32}")
 
 
 class MCP:
@@ -49,7 +52,7 @@ class MCP:
     ) -> None:
         if find_spec("mcp") is None:
             raise SetupError('MCP servers need an extra package: pip install "goppi[mcp]"')
-        _check_address(command, url, env, cwd, headers)
+        check_address(command, url, env, cwd, headers)
         if isinstance(only, str):
             raise SetupError(f"MCP: only= takes a list of names, as in only=[{only!r}]")
         if not LEGAL_PREFIX.fullmatch(prefix):
@@ -65,16 +68,28 @@ class MCP:
         self._trust_hints, self._prefix = trust_hints, prefix
         words = tuple(os.fspath(word) for word in command or ())
         folder = os.path.abspath(os.path.expanduser(cwd or "."))  # A restart happens where the first start did.
-        self._link = Link(Server(words, url, dict(env or {}), folder, dict(headers or {}), timeout, connect_timeout))
+        self._server = Server(
+            command=words,
+            url=url,
+            env=dict(env or {}),
+            cwd=folder,
+            headers=dict(headers or {}),
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+        )
+        self._link: Link | None = None
         self._tools: list[Tool[..., Any]] | None = None
         self._listing = threading.Lock()
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
         """Blocks until the tools are listed. The first list is kept, because a changed one would spoil the cache."""
+        from goppi.toolsets.mcp.connection import Link  # The `mcp` package takes a second to import.
+
         with self._listing:
             if self._tools is None:
+                self._link = self._link or Link(self._server)
                 try:
-                    self._tools = self._choose({listed.name: listed for listed in self._link.list_tools()})
+                    self._tools = self._choose_tools(self._link)
                 except BaseException:
                     self.close()
                     raise
@@ -82,7 +97,8 @@ class MCP:
 
     def close(self) -> None:
         """Disconnect, and end the server if it was started here. The next call connects again."""
-        self._link.close()
+        if self._link:
+            self._link.close()
 
     def __enter__(self) -> Self:
         return self
@@ -91,19 +107,19 @@ class MCP:
         self.close()
 
     def __repr__(self) -> str:
-        return f"MCP({self._link.server.label})"
+        return f"MCP({self._server.label})"
 
-    def _choose(self, offered: "dict[str, mcp_types.Tool]") -> list[Tool[..., Any]]:
+    def _choose_tools(self, link: "Link") -> list[Tool[..., Any]]:
+        offered = {listed.name: listed for listed in link.list_tools()}
         # A misspelt name in `effects` would otherwise leave a dangerous tool without its approval.
         if strangers := {*self._effects, *(self._only or ())} - offered.keys():
             missing, names = ", ".join(sorted(strangers)), sorted(offered)[:50]
-            raise SetupError(f"The MCP server {self._link.server.label} has no tool {missing}; it has {names}")
-        return [self._tool(listed) for name, listed in offered.items() if self._only is None or name in self._only]
+            raise SetupError(f"The MCP server {self._server.label} has no tool {missing}; it has {names}")
+        chosen = [listed for name, listed in offered.items() if self._only is None or name in self._only]
+        return [self._make_tool(link, listed) for listed in chosen]
 
-    def _tool(self, listed: "mcp_types.Tool") -> Tool[..., Any]:
-        from goppi.toolsets.mcp_results import read_result
-
-        link = self._link
+    def _make_tool(self, link: "Link", listed: "mcp_types.Tool") -> Tool[..., Any]:
+        from goppi.toolsets.mcp.tools import ServerTool, read_result, tool_name
 
         async def call(**arguments: Any) -> Any:
             return read_result(await link.call(listed.name, arguments))
@@ -130,26 +146,3 @@ def _hinted(hints: "mcp_types.ToolAnnotations | None") -> tuple[Effect, bool]:
     if hints and hints.destructive_hint is False:
         return "write", bool(hints.idempotent_hint)
     return "irreversible", False
-
-
-def _check_address(
-    command: Sequence[object] | None,
-    url: str | None,
-    env: Mapping[str, str] | None,
-    cwd: object,
-    headers: Mapping[str, str] | None,
-) -> None:
-    if bool(command) == bool(url):
-        raise SetupError("MCP takes either command=[...] or url=...")
-    if isinstance(command, str | os.PathLike):
-        raise SetupError('MCP: command= is a list of words, as in command=["uvx", "mcp-server-git"]')
-    if url and (urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname):
-        raise SetupError("MCP: url= must begin with http:// or https://, and name a host")
-    if headers if command else env or cwd:
-        raise SetupError("MCP: env= and cwd= go with command=, and headers= with url=")
-    for name, value in [*(env or {}).items(), *(headers or {}).items()]:
-        if not isinstance(value, str):
-            raise SetupError(f"MCP: the value of {name} must be text, not {type(value).__name__}")
-    for name, value in (headers or {}).items():
-        if not (value.isascii() and value.isprintable() and value == value.strip()):  # httpx's error would quote it.
-            raise SetupError(f"MCP: the header {name} must be printable ASCII, with no space or line break round it")

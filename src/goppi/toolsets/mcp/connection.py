@@ -20,17 +20,61 @@ import mcp_types as types
 from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import OutcomeUnknown, ToolError
-from goppi.toolsets.mcp_link import NotSent, Server
-from goppi.toolsets.mcp_reading import on_too_long
-from goppi.toolsets.mcp_transports import BadStatus, ServerLog, open_transport
+from goppi.toolsets.mcp.server import Server
+from goppi.toolsets.mcp.transport import BadStatus, ServerLog, on_too_long, open_transport
 
 log = logging.getLogger("goppi")
 _MOST_PAGES = 1000
 _PROBE_SECONDS = 5
 _WIND_DOWN_SECONDS = 10
 _live: "set[Connection]" = set()
+
+
+class NotSent(Exception):
+    """The server has not begun the call, so a new connection may carry it."""
+
+
+class Link:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._current: Connection | None = None
+        self._all: weakref.WeakSet[Connection] = weakref.WeakSet()  # With those that are still winding down.
+        self._lock = threading.Lock()
+
+    def _connection(self) -> "Connection":
+        with self._lock:
+            if self._current is None or not self._current.is_usable:
+                self._current = Connection(self.server, owner=self)
+                self._all.add(self._current)
+            return self._current
+
+    def list_tools(self) -> list[types.Tool]:
+        try:
+            return self._connection().tools.result()
+        except NotSent as error:
+            raise SetupError(" ".join([f"Cannot use the MCP server {self.server.label}:", *error.args])) from None
+
+    async def call(self, name: str, arguments: Json) -> types.CallToolResult:
+        """Raises `OutcomeUnknown` if the call was sent and not answered. Such a call is never sent again."""
+        for _ in range(2):
+            connection = self._connection()
+            was_open = connection.tools.done()
+            try:
+                return await connection.call(name, arguments)
+            except NotSent as error:
+                reason = error.args[0]  # Without the server's log, which is not for the model.
+                if not was_open:
+                    break
+        raise ToolError(f"Not run: cannot use the MCP server {self.server.label}: {reason}")
+
+    def close(self) -> None:
+        with self._lock:
+            connections, self._current = list(self._all), None
+        for connection in connections:
+            connection.close()
 
 
 class Connection:
