@@ -22,7 +22,7 @@ from bench import report
 from goppi import Agent, tool
 from goppi.core.entries import Ended, Entry, Replied
 from goppi.core.values import DAY, encode, text_block
-from goppi.store.base import Append, Store, Stored
+from goppi.store.base import Append, Store, Stored, Totals
 from goppi.store.charges import Charge, charges
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel, call
@@ -76,7 +76,8 @@ def build(path: str | os.PathLike[str], runs: int) -> Store:
         )
         entries: list[Entry] = [started, *(replace(entry, at=at) for entry in stored.entries[1:-1]), ended]
         turns = sum(isinstance(entry, Replied) for entry in entries)
-        totals = ended.status, ended.reason, turns, sum(charge.cost for charge in charged)
+        cost = sum(charge.cost for charge in charged)
+        totals = Totals(status=ended.status, reason=ended.reason, turns=turns, cost=cost, due_at=None)
         return Append(
             run_id, token, 0, list(map(encode, entries)), at, totals, (started, prompt), blobs,
             releases=True, charges=[replace(charge, day=int(at // DAY)) for charge in charged],

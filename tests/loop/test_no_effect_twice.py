@@ -67,7 +67,7 @@ def test_a_call_waits_while_its_function_works_and_is_reconciled_once_that_ends(
     run = agent.resume(agent.run("Go").id)
     assert [pending.needs for pending in run.pending] == ["settlement"]
     mailer.release.set()
-    until(lambda: agent._open().store.stalled_runs())  # This is what makes a service take it up.
+    until(lambda: agent._open().store.due_runs())  # This is what makes a service take it up.
     assert agent.resume(run.id).status == "done" and results(model.requests[1]) == [told]
 
 

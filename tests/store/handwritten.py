@@ -2,7 +2,8 @@
 
 from goppi.core.entries import Decided, Ended, Resumed, Started
 from goppi.core.values import encode
-from goppi.store.base import Append, fence
+from goppi.core.waits import wait_after
+from goppi.store.base import Append, Totals, fence
 
 DECISION = Decided(at=5, call="call", approval_key="approval_key", verdict="approved", by="operator")
 
@@ -36,9 +37,17 @@ class Held:
         self.entries += entries or [Resumed(at=2)]
         return result
 
-    def end(self, status="done", at=3, reason=None, cost=0.25, **fields):
-        self.add(Ended(at=at, status=status, reason=reason), totals=(status, reason, 2, cost), releases=True, **fields)
+    def end(self, status="done", at=3, reason=None, cost=0.25, due_at=None, **fields):
+        ended = Ended(at=at, status=status, reason=reason)
+        if due_at is None and (wait := wait_after(ended)):
+            due_at = wait.until
+        totals = Totals(status=status, reason=reason, turns=2, cost=cost, due_at=due_at)
+        self.add(ended, totals=totals, releases=True, **fields)
         return self
+
+
+def running(turns, cost):
+    return Totals(status="running", reason=None, turns=turns, cost=cost, due_at=0)
 
 
 def listed(store, **filters):

@@ -42,7 +42,8 @@ def test_ten_times_the_runs_are_not_more_work_to_list_search_or_sum(build):
     works += [
         lambda s: s.spending(),
         lambda s: s.costliest(10),
-        lambda s: s.stalled_runs(),
+        lambda s: s.due_runs(),
+        lambda s: s.is_due(next(s.runs()).id),
         lambda s: s.cancelled_runs(),
     ]
     for store in (small, large):

@@ -168,7 +168,7 @@ def test_a_killed_process_gives_up_its_runs_and_not_those_of_its_forked_child(st
             store.claim("run", store.new_token())
         process.kill()
         until(lambda: not store.load("run").is_claimed)
-        assert listed(store, status="running") == ["child's"] and store.stalled_runs() == [("run", "agent")]
+        assert listed(store, status="running") == ["child's"] and store.due_runs() == [("run", "agent")]
         store.claim("run", store.new_token())
 
 
@@ -259,10 +259,10 @@ def test_a_holder_is_given_time_to_reconnect_after_a_restart(postgres, store, ur
     run, other = Held(store), stranger(url)
     postgres.restart()
     with ThreadPoolExecutor() as pool:
-        stalled = pool.submit(other.stalled_runs)
-        until(lambda: stalled.done() or other.server._looking.locked())
+        due = pool.submit(other.due_runs)
+        until(lambda: due.done() or other.server._looking.locked())
         run.add()
-        assert stalled.result() == []
+        assert due.result() == []
 
 
 def test_names_too_long_for_an_index_harm_no_other_run(store):
@@ -340,7 +340,8 @@ def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
     for size in (1_000, 30_000):
         grow_to(size)
         pages.append([])
-        store.costliest(10), store.stalled_runs(), store.cancelled_runs(), store.outbox.take(["agent"], 9, 9, 9)
+        store.costliest(10), store.due_runs(), store.cancelled_runs(), store.outbox.take(["agent"], 9, 9, 9)
+        store.is_due("ended")
     assert all(large <= 2 * small + 2 for small, large in zip(*pages, strict=True)), pages
 
 

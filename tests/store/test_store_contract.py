@@ -1,12 +1,14 @@
 """What every store promises, through the `Store` protocol alone."""
 
+import time
+
 import pytest
 from handwritten import DECISION, Held, fenced_token, listed
 
 from goppi import Conflict, NotFound
 from goppi.core.entries import Base, Cancelled, Resumed
 from goppi.core.values import encode
-from goppi.store.base import CANCEL, Summary
+from goppi.store.base import CANCEL, Summary, Totals
 
 ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "주문 1", "a\\", "007", "7", "😀", " "]
 
@@ -22,7 +24,8 @@ def test_entries_come_back_in_order_and_apart_from_other_runs(store):
 def test_a_refused_append_changes_nothing_and_spares_its_batch(store, wrong):
     run, other = Held(store), Held(store, "other")
     run.add()
-    refused = run.next(**wrong, totals=("done", None, 1, 1), releases=True, blobs={"d": b"x"})
+    totals = Totals(status="done", reason=None, turns=1, cost=1, due_at=None)
+    refused = run.next(**wrong, totals=totals, releases=True, blobs={"d": b"x"})
     results = store.append([refused, other.next()])
     assert isinstance(results[0], Conflict) and results[1] is False
     assert store.load("run").entries == run.entries and len(store.load("other").entries) == 2
@@ -293,7 +296,7 @@ def test_no_fence_displaces_a_holder_that_has_none(store):
         store.claim("run", fenced_token(store, 99, 99))
 
 
-def test_stalled_runs_are_the_roots_that_could_go_on(store):
+def test_due_runs_are_the_roots_that_can_go_on(store):
     Held(store, "live")
     store.drop_token(Held(store, "crashed", agent="a").token)
     store.drop_token(Held(store, "crashed child", parent="crashed").token)
@@ -304,7 +307,32 @@ def test_stalled_runs_are_the_roots_that_could_go_on(store):
     Held(store, "left behind", parent="capped").end("waiting")
     for run_id in ("decided", "low", "left behind", "capped"):
         store.post(run_id, "key", DECISION)
-    assert store.stalled_runs() == [("crashed", "a"), ("interrupted", "b"), ("decided", "c"), ("top", "c")]
+    assert store.due_runs() == [("crashed", "a"), ("interrupted", "b"), ("decided", "c"), ("top", "c")]
+    due = {run_id for run_id in listed(store, children=True) if store.is_due(run_id)}
+    assert due == {"live", "crashed", "crashed child", "interrupted", "decided", "top", "mid", "low", "left behind"}
+    assert not store.is_due("none") and not store.is_due("\udc80")
+
+
+def test_only_a_waiting_child_makes_its_parent_due(store):
+    Held(store, "top").end("waiting")
+    Held(store, "interrupted", parent="top").end("stopped", reason="interrupted")
+    Held(store, "low", parent="interrupted").end("waiting")
+    for run_id in ("interrupted", "low"):
+        store.post(run_id, "key", DECISION)
+    assert store.due_runs() == [] and not store.is_due("top")
+
+
+def test_a_run_that_waits_until_a_time_is_due_from_then_on_and_so_are_those_above_it(store):
+    past, future = time.time() - 60, time.time() + 3600
+    Held(store, "late").end("waiting", due_at=past)
+    early = Held(store, "early").end("waiting", due_at=future)
+    Held(store, "top").end("waiting")
+    Held(store, "low", parent="top").end("waiting", due_at=past)
+    assert store.due_runs() == [("late", "agent"), ("top", "agent")]
+    assert [store.is_due(run_id) for run_id in ("late", "early", "top", "low")] == [True, False, True, True]
+    store.claim("early", early.token)
+    early.end("waiting", due_at=past)
+    assert store.is_due("early")
 
 
 def test_an_ending_stays_in_the_outbox_until_it_is_removed_or_its_run_is_pruned(store):

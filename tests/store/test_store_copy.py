@@ -31,7 +31,7 @@ def copy(old, new):
 
 def everything(store):
     runs = list(store.runs(children=True))
-    return runs, [store.load(run.id) for run in runs], store.spending(), store.costliest(9), store.stalled_runs()
+    return runs, [store.load(run.id) for run in runs], store.spending(), store.costliest(9), store.due_runs()
 
 
 def goppi(*words):

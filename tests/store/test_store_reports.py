@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from handwritten import Held, listed
+from handwritten import Held, listed, running
 
 from goppi import tool
 from goppi.core.entries import CallFinished, Replied, Usage
@@ -84,7 +84,7 @@ def test_search_follows_a_run_as_it_moves_resumes_and_is_pruned(store):
     store.index()
     assert store.database.query("SELECT unindexed FROM runs") == [(None,)]
     store.claim("run", token := store.new_token())
-    run.add(reply({"type": "text", "text": "third"}), token=token, totals=("running", None, 2, 0))
+    run.add(reply({"type": "text", "text": "third"}), token=token, totals=running(2, 0))
     store.drop_token(token)
     assert listed(store, text="first third", status="stopped") == ["run"]
     store.prune(run_ids=["run"])
@@ -191,7 +191,7 @@ def test_a_run_that_ended_with_its_process_is_counted_from_its_journal(store, sc
     agent, _ = scripted([call("refund", amount=1)], tools=desk, store="whole.db")
     run = asyncio.run(agent.arun("Hi"))
     crashed = Held(store, "crashed")
-    crashed.add(*open_store("whole.db").entries(run.id, 1)[:-1], totals=("running", None, 1, run.cost))
+    crashed.add(*open_store("whole.db").entries(run.id, 1)[:-1], totals=running(1, run.cost))
     store.drop_token(crashed.token)
     assert sum(spend.cost for spend in store.spending()) == pytest.approx(run.cost, abs=1e-7) != 0
     assert store.spending(agent="other") == store.spending(until=DAY) == []
@@ -203,7 +203,7 @@ def test_the_costliest_are_roots_at_what_they_cost_now(store):
     Held(store, "child", parent="old").end(cost=8)
     resumed = Held(store, "resumed", agent="a").end("waiting", cost=0.5)
     store.claim("resumed", token := store.new_token())
-    resumed.add(token=token, at=60, totals=("running", None, 3, 7))
+    resumed.add(token=token, at=60, totals=running(3, 7))
 
     def costliest(*arguments):
         return [run.id for run in store.costliest(*arguments)]

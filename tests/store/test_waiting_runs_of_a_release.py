@@ -72,6 +72,14 @@ def test_it_opens_whole_in_the_new_format(location):
     assert [run.id for run in store.runs(text="세종대로")] == ["approval", "settlement"]
 
 
+def test_its_interrupted_run_is_due_and_a_waiting_one_once_it_is_decided(agent, location):
+    store = open_store(location)
+    assert [run_id for run_id, _ in store.due_runs()] == ["submitted"]
+    agent.approve("subagent", agent.get("subagent").pending[0].id)
+    assert {run_id for run_id, _ in store.due_runs()} == {"submitted", "subagent"}
+    assert [store.is_due(run_id) for run_id in ("submitted", "subagent", "approval")] == [True, True, False]
+
+
 def test_its_waiting_runs_finish_with_each_effect_once(agent, effects):
     assert approve_and_resume(agent, "approval").text == "Done: shipped to 04524 by February"
     assert approve_and_resume(agent, "subagent").text == f"Done: {REFUNDED.format('D-1')}"
@@ -103,6 +111,7 @@ def test_copying_it_to_postgres_leaves_the_file_as_it_was(postgres, effects):
     printed = subprocess.check_output([sys.executable, "-m", "goppi", "copy", "runs.db", url, "--json"])
     assert json.loads(printed)["copied"] == 11
     assert [(file.name, file.read_bytes()) for file in Path().glob("runs.db*")] == [("runs.db", before)]
+    assert [run_id for run_id, _ in open_store(url).due_runs()] == ["submitted"]
     with ScriptedModel(script) as model:
         agent = make_agent(model, url, lambda *effect: effects.append(effect))
         assert approve_and_resume(agent, "chain").text == REFUNDED.format("E-1")

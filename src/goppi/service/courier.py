@@ -31,8 +31,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=15)
 class AnnouncingWriter(FeedingWriter):
     async def write(self, append: Append) -> bool:
         if append.releases and append.totals:
-            status, reason, _, _ = append.totals
-            append.announces = status != "running" and reason != INTERRUPTED.reason
+            append.announces = append.totals.status != "running" and append.totals.reason != INTERRUPTED.reason
         return await super().write(append)
 
 

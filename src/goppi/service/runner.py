@@ -84,8 +84,8 @@ class Runner:
 
     async def due(self) -> list[tuple[str, str]]:
         """The id and agent of each run that the service accepted, that nobody holds and that can go on."""
-        stalled = await in_thread(self.store.stalled_runs)
-        return [(run_id, agent) for run_id, agent in stalled if agent in self.agents and served.is_served(run_id)]
+        due = await in_thread(self.store.due_runs)
+        return [(run_id, agent) for run_id, agent in due if agent in self.agents and served.is_served(run_id)]
 
     async def advance(self, run_id: str, agent: str) -> Run[Any] | None:
         """None if there was nothing to do. Raises `Conflict` if it is for someone else to advance, and `StoreError`.
@@ -125,8 +125,7 @@ class Runner:
             self.courier.wake()
 
     def _load_if_due(self, run_id: str) -> Stored | None:
-        stored = self.store.load(run_id)
-        return stored if served.can_go_on(self.store, stored) else None
+        return self.store.load(run_id) if self.store.is_due(run_id) else None
 
     async def _take_up(self, stored: Stored, engine: Engine, broadcast: Broadcast) -> Run[Any]:
         def on_event(event: Event) -> None:

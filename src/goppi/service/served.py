@@ -1,4 +1,4 @@
-"""Which runs are the service's to see through, and when one has something to do. The store alone says both."""
+"""Which runs are the service's to see through. The store alone says so."""
 
 import os
 import re
@@ -11,8 +11,7 @@ from goppi.core.entries import CallFinished, Ended, Entry, Replied, Resumed
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED
 from goppi.core.values import digest
-from goppi.store import trees
-from goppi.store.base import Store, Stored, Summary
+from goppi.store.base import Summary
 
 _SERVED = re.compile(r"srv_[0-9a-f]{24}")
 Listed = TypeVar("Listed", Run[Any], Summary)
@@ -25,15 +24,6 @@ def new_id(owner: str, idempotency_key: str | None) -> str:
 
 def is_served(run_id: str) -> bool:
     return bool(_SERVED.fullmatch(run_id))
-
-
-def can_go_on(store: Store, stored: Stored) -> bool:
-    last = stored.entries[-1]
-    if not isinstance(last, Ended) or last.reason == INTERRUPTED.reason:
-        return True
-    return last.status == "waiting" and any(
-        store.inbox(run.started.run_id) for run in trees.walk(store, stored.state())
-    )
 
 
 def fruitless_attempts(entries: list[Entry]) -> int:

@@ -60,11 +60,14 @@ class Totals(NamedTuple):
     reason: str | None
     turns: int
     cost: float
+    due_at: float | None  # When the run is due even without a message. None if it never is.
 
     @classmethod
     def of(cls, state: State) -> "Totals":
         reason = state.ended.reason if state.ended else None
-        return cls(status=state.status, reason=reason, turns=len(state.turns), cost=state.total_cost)
+        wait = state.wait
+        due_at = wait.until if wait else None
+        return cls(status=state.status, reason=reason, turns=len(state.turns), cost=state.total_cost, due_at=due_at)
 
 
 @dataclass(slots=True)
@@ -164,10 +167,14 @@ class Store(Protocol):
     def cancelled_runs(self) -> list[str]:
         """Those with a cancel in their inbox."""
 
-    def stalled_runs(self) -> list[tuple[str, str]]:
-        """Id and agent, oldest first, of the runs without a parent or a holder that could go on.
+    def due_runs(self) -> list[tuple[str, str]]:
+        """The id and agent of each run that is due and has no parent and no live holder, oldest first."""
 
-        They are only stored, were interrupted, or wait and have a message in their inbox or in one below.
+    def is_due(self, run_id: str) -> bool:
+        """Whether the run can go on now, whoever holds it. False if there is no such run.
+
+        A run is due once its `due_at` has come. A waiting run is also due when a message is in its inbox, or when one
+        of its waiting children is due.
         """
 
     def load(self, run_id: str) -> Stored: ...

@@ -1,5 +1,6 @@
 """Lists of runs. Each is read in the order of an index, so its time does not grow with the store."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,15 +13,27 @@ from goppi.store.holders import Holders
 from goppi.store.tables import PAGE, Database, among
 
 _LISTED = f"SELECT number, holder, {', '.join(Summary.__struct_fields__)} FROM runs"
-_STALLED = """WITH RECURSIVE woken AS (
-    SELECT number, parent FROM runs WHERE number IN (SELECT run FROM inbox WHERE data IS NOT NULL)
-        AND status || '' = 'waiting'
-    UNION SELECT r.number, r.parent FROM woken JOIN runs r ON r.id = woken.parent WHERE r.status || '' = 'waiting'
-) SELECT id, agent, holder FROM runs WHERE number IN (
-    SELECT number FROM woken WHERE parent IS NULL
-    UNION ALL SELECT number FROM runs WHERE status = 'running' AND is_root = 1
-    UNION ALL SELECT number FROM runs WHERE reason = 'interrupted' AND is_root = 1
-) ORDER BY number"""
+# The one rule for being due. It tests the runs in `candidates`, and then goes up from each waiting run that is due.
+# `status || ''` keeps the planner from using the index on status, which would read every waiting run.
+_DUE = """due AS (
+    SELECT number, parent, status FROM runs WHERE number IN (SELECT number FROM candidates) AND (
+        due_at + 0 <= ?
+        OR (status || '' = 'waiting' AND EXISTS (SELECT 1 FROM inbox WHERE run = number AND data IS NOT NULL))
+    )
+    UNION SELECT above.number, above.parent, above.status FROM due JOIN runs above ON above.id = due.parent
+    WHERE due.status = 'waiting' AND above.status || '' = 'waiting'
+)"""
+_DUE_RUNS = f"""WITH RECURSIVE candidates AS (
+    SELECT number FROM runs WHERE due_at <= ? UNION ALL SELECT run FROM inbox WHERE data IS NOT NULL
+), {_DUE}
+SELECT id, agent, holder FROM runs WHERE number IN (SELECT number FROM due WHERE parent IS NULL) ORDER BY number"""
+_IS_DUE = f"""WITH RECURSIVE candidates AS (
+    SELECT number, id, status FROM runs WHERE id = ?
+    UNION ALL SELECT child.number, child.id, child.status
+    FROM candidates JOIN runs child ON child.parent = candidates.id
+    WHERE candidates.status = 'waiting' AND child.status || '' = 'waiting'
+), {_DUE}
+SELECT 1 FROM due WHERE number = (SELECT number FROM runs WHERE id = ?)"""
 
 
 @dataclass(frozen=True)
@@ -89,10 +102,14 @@ class Listing:
             ORDER BY cost DESC, number DESC LIMIT ?"""
         return list(self._summaries(self._database.query(query, *[*values, max(0, limit)] * 2)))
 
-    def stalled(self) -> list[tuple[str, str]]:
+    def due_runs(self) -> list[tuple[str, str]]:
         seen: dict[str, bool] = {}
-        rows = self._database.query(_STALLED)
+        now = time.time()
+        rows = self._database.query(_DUE_RUNS, now, now)
         return [(run_id, agent) for run_id, agent, holder in rows if not self._holders.is_alive(holder, seen)]
+
+    def is_due(self, run_id: str) -> bool:
+        return bool(self._database.query(_IS_DUE, run_id, time.time(), run_id))
 
     def _summaries(self, rows: list[Any]) -> Iterator[Summary]:
         seen: dict[str, bool] = {}

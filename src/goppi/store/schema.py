@@ -9,6 +9,8 @@ from goppi.core.errors import StoreError
 
 APPLICATION_ID = int.from_bytes(b"gppi")
 FROM_FORMAT_1 = "format 1"  # Stays in the table `unerased` until the first prune of an upgraded file.
+# Format 1 has no column `due_at`. This gives its value from the columns that format 1 has.
+DUE_AT_IN_FORMAT_1 = "CASE WHEN status = 'running' OR reason = 'interrupted' THEN 0 END"
 
 # MIGRATIONS[n] takes a file from version n to n + 1. Never edit one that has been released.
 MIGRATIONS: list[list[str]] = [
@@ -109,6 +111,10 @@ MIGRATIONS: list[list[str]] = [
         )""",
         "DROP TABLE search",
         "UPDATE runs SET unindexed = 'upgrade' WHERE unindexed IS NULL",
+        "ALTER TABLE runs ADD COLUMN due_at REAL",
+        f"UPDATE runs SET due_at = {DUE_AT_IN_FORMAT_1} WHERE {DUE_AT_IN_FORMAT_1} IS NOT NULL",
+        "CREATE INDEX runs_by_due_at ON runs (due_at) WHERE due_at IS NOT NULL",
+        "DROP INDEX runs_interrupted",
         "CREATE INDEX blob_uses_by_digest ON blob_uses (digest)",
         # A new file has its version set only after all migrations, so this marks only files that format 1 wrote.
         f"INSERT INTO unerased SELECT '{FROM_FORMAT_1}' FROM pragma_user_version WHERE user_version = 1",

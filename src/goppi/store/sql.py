@@ -121,8 +121,11 @@ class SqlStore(ABC):
         query = f"SELECT id FROM runs WHERE number IN (SELECT run FROM inbox WHERE {IS_CANCEL})"
         return [run_id for (run_id,) in self.database.query(query)]
 
-    def stalled_runs(self) -> list[tuple[str, str]]:
-        return self._listing.stalled()
+    def due_runs(self) -> list[tuple[str, str]]:
+        return self._listing.due_runs()
+
+    def is_due(self, run_id: str) -> bool:
+        return could_be_id(run_id) and self._listing.is_due(run_id)
 
     def load(self, run_id: str) -> Stored:
         def read(db: Connection) -> tuple[str | None, list[Entry], dict[str, Entry]]:

@@ -19,12 +19,12 @@ from goppi.store.search import Document
 from goppi.store.sql import RELEASE, SqlStore, refusal
 from goppi.store.tables import IS_CANCEL, LENGTH, MAX_ENTRIES, SEQ_BITS, charge_row
 
-_GATE = f"""SELECT number, holder, {LENGTH}, status, EXISTS (SELECT 1 FROM inbox WHERE run = number AND {IS_CANCEL})
-    FROM runs WHERE id = ?"""
+_GATE = f"""SELECT number, holder, {LENGTH}, EXISTS (SELECT 1 FROM inbox WHERE run = number AND {IS_CANCEL}),
+    status, reason, due_at FROM runs WHERE id = ?"""
 _CREATE = """INSERT INTO runs (
     id, agent, model, status, turns, cost, started_at, updated_at, prompt, kind, parent, is_root, owner, base, holder,
-    unindexed
-) VALUES (?, ?, ?, 'running', 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
+    unindexed, due_at
+) VALUES (?, ?, ?, 'running', 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)"""
 _MARK = "UPDATE runs SET unindexed = iif(?, NULL, unindexed) WHERE number = ? AND unindexed = ?"
 _PRUNE_STEP = 20  # Runs.
 _PRUNE_SECONDS = 0.03  # A prune commits once a transaction has taken this long.
@@ -211,13 +211,17 @@ def _append(db: sqlite3.Connection, append: Append) -> bool:
     if append.creates:
         if row:
             raise refusal(append, "exists")
-        number, status, cancelled = _create(db, append, *append.creates), "running", False
+        number = _create(db, append, *append.creates)
+        cancelled = False
+        indexed = ("running", None, 0)
     elif not row or row[1:3] != (append.token, append.seq):
         raise refusal(append, "lost")
     elif append.seq + len(append.entries) >= MAX_ENTRIES:
         raise refusal(append, "full")
     else:
-        number, _, _, status, cancelled = row
+        number = row[0]
+        cancelled = row[3]
+        indexed = row[4:]
     db.executemany("INSERT INTO entries VALUES (?, ?)", enumerate(append.entries, (number << SEQ_BITS) + append.seq))
     for digest, data in append.blobs.items():
         db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
@@ -225,13 +229,13 @@ def _append(db: sqlite3.Connection, append: Append) -> bool:
     for key in append.taken:
         db.execute("UPDATE inbox SET data = NULL WHERE run = ? AND key = ?", (number, key))
     if cancelled and append.taken:
-        cancelled = db.execute(_GATE, (append.run_id,)).fetchone()[4]
+        cancelled = db.execute(_GATE, (append.run_id,)).fetchone()[3]
     if totals := append.totals:
         # Apart, since SQLite rewrites the indexes on every column that is set, whether or not it changes.
-        if totals[0] != status or totals[1]:
-            db.execute("UPDATE runs SET status = ?, reason = ? WHERE number = ?", (*totals[:2], number))
+        if (changed := (totals.status, totals.reason, totals.due_at)) != indexed:
+            db.execute("UPDATE runs SET status = ?, reason = ?, due_at = ? WHERE number = ?", (*changed, number))
         query = "UPDATE runs SET turns = ?, cost = ?, updated_at = ? WHERE number = ?"
-        db.execute(query, (totals[2], totals[3], append.at, number))
+        db.execute(query, (totals.turns, totals.cost, append.at, number))
     if append.releases:
         db.execute("UPDATE runs SET holder = NULL, spent = iif(is_root, cost, NULL) WHERE number = ?", (number,))
         db.execute("DELETE FROM charges WHERE run = ?", (number,))

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from goppi.core.errors import Conflict, StoreError
 from goppi.store.postgres.connection import Session
 from goppi.store.postgres.store import PostgresStore
+from goppi.store.schema import DUE_AT_IN_FORMAT_1
 from goppi.store.sqlite import SqliteStore
 from goppi.store.tables import LENGTH, PAGE, SEQ_BITS, Connection, among, span
 
@@ -83,14 +84,22 @@ def _create(old: Connection, new: Session, rows: list[Any]) -> list[_Run]:
     query = "SELECT nextval(pg_get_serial_sequence('runs', 'number')) FROM generate_series(1, ?::integer) ORDER BY 1"
     numbers = [number for (number,) in new.execute(query, (len(rows),))]
     runs = [_Run(run_id, n, length, number, 0) for (n, run_id, length), number in zip(rows, numbers, strict=True)]
-    query = f"SELECT number, 'copy', {_FACTS}, {_TOTALS} FROM runs WHERE number"
-    _load(new, f"runs (number, unindexed, {_FACTS}, {_TOTALS})", _renumbered(old, query, runs))
+    query = f"SELECT number, 'copy', {_FACTS}, {_TOTALS}, {_due_at(old)} FROM runs WHERE number"
+    _load(new, f"runs (number, unindexed, {_FACTS}, {_TOTALS}, due_at)", _renumbered(old, query, runs))
     return runs
 
 
 def _update(old: Connection, new: Session, runs: list[_Run]) -> None:
-    rows = [(*row[1:], row[0]) for row in _renumbered(old, f"SELECT number, {_TOTALS} FROM runs WHERE number", runs)]
-    new.executemany(f"UPDATE runs SET ({_TOTALS}, unindexed) = (?, ?, ?, ?, ?, ?, 'copy') WHERE number = ?", rows)
+    query = f"SELECT number, {_TOTALS}, {_due_at(old)} FROM runs WHERE number"
+    rows = [(*totals, number) for number, *totals in _renumbered(old, query, runs)]
+    update = f"UPDATE runs SET ({_TOTALS}, due_at, unindexed) = (?, ?, ?, ?, ?, ?, ?, 'copy') WHERE number = ?"
+    new.executemany(update, rows)
+
+
+def _due_at(old: Connection) -> str:
+    """The SQL for a run's `due_at` in the source, which stays in the format that it has."""
+    (version,) = old.execute("PRAGMA user_version").fetchone()
+    return DUE_AT_IN_FORMAT_1 if version == 1 else "due_at"
 
 
 def _copy_inboxes(old: Connection, new: Session, runs: list[_Run]) -> None:

@@ -7,6 +7,8 @@ from goppi.store.tables import Connection
 
 # MIGRATIONS[n] takes a schema from version n to n + 1. Never edit one that has been released.
 MIGRATIONS = [files(__package__).joinpath(f"{version}.sql").read_text(encoding="utf-8") for version in (1, 2)]
+# The function `append` has only its current version, which is installed after the migrations.
+_APPEND = files(__package__).joinpath("append.sql").read_text(encoding="utf-8")
 _SURVEY = """SELECT current_setting('server_encoding'), coalesce(array_agg(c.relname::text), '{}')
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = 'goppi'"""
 
@@ -32,4 +34,5 @@ def migrate(db: Connection, location: str) -> None:
         db.execute("CREATE SCHEMA goppi")
     for migration in MIGRATIONS[check(db, location) :]:
         db.execute(migration)
+    db.execute(_APPEND)
     db.execute("UPDATE goppi.store SET version = ?", (len(MIGRATIONS),))
