@@ -58,7 +58,7 @@ def test_from_over_a_hundred_tools_only_the_chosen_few_are_loaded(scripted):
 
 
 def test_more_deferred_tools_than_the_api_takes_are_refused(monkeypatch):
-    monkeypatch.setattr(toolbox, "MOST_DEFERRED", 10)
+    monkeypatch.setattr(toolbox, "MAX_DEFERRED", 10)
     with pytest.raises(SetupError, match="20 tools would be deferred"):
         Agent(tools=catalogue())
 

@@ -1,4 +1,4 @@
-"""A huge result is converted and cut down away from the event loop, and reads as any other."""
+"""A huge result is converted and shortened outside the event loop, and is read like any other."""
 
 import threading
 

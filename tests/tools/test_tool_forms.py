@@ -186,7 +186,7 @@ def test_an_unknown_name_and_broken_json_go_back_to_the_model(scripted):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_pitfall_17_an_exception_becomes_a_readable_error_result(use, error, text):
+def test_an_exception_becomes_a_readable_error_result(use, error, text):
     def fail():
         raise error
 

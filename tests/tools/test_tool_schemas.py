@@ -146,7 +146,7 @@ def make():
 """
 
 
-def test_pitfall_14_postponed_annotations_change_nothing(use):
+def test_postponed_annotations_change_nothing(use):
     tools = []
     for header in ("", "from __future__ import annotations"):
         exec(header + MODULE, space := {"__name__": __name__})
@@ -168,7 +168,7 @@ class Unfinished(BaseModel):
         (Annotated[str, Field(pattern="(?!x)")], "look-around"),
     ],
 )
-def test_pitfall_14_an_unusable_type_fails_at_definition_and_names_the_parameter(hint, cause):
+def test_an_unusable_type_fails_at_definition_and_names_the_parameter(hint, cause):
     with pytest.raises(SetupError, match=f"parameter 'value'.*{cause}"):
         tool(taking(hint))
 
@@ -185,7 +185,7 @@ def numbered(count, schema):
         (17, {"a": {"type": ["integer", "null"]}}, ["a"], 16),
     ],
 )
-def test_pitfall_15_tools_past_the_limits_are_relaxed_stably_named_and_still_checked(
+def test_tools_past_the_limits_are_relaxed_stably_named_and_still_checked(
     scripted, sent, caplog, count, properties, required, strict
 ):
     tools = numbered(count, {"properties": properties, "required": required})
@@ -235,7 +235,7 @@ def test_a_remote_ref_is_never_fetched(use):
         ":param order_id: 주문번호.\n    예: ORD-0042\n:param int n: 수량",
     ],
 )
-def test_pitfall_16_a_parameter_keeps_its_whole_description(sent, section):
+def test_a_parameter_keeps_its_whole_description(sent, section):
     def order(order_id: str, n: int, **rest): ...
 
     order.__doc__ = f"주문을 찾습니다.\n\n주의: 한 번만.\n\n{section}\n"
@@ -251,7 +251,7 @@ def test_a_docstring_in_no_known_style_loses_nothing(sent):
     assert "value - how many" in sent(take)["take"]["description"]
 
 
-def test_pitfall_18_the_model_is_told_to_write_literally_and_approvers_see_the_decoded_text(scripted):
+def test_the_model_is_told_to_write_literally_and_approvers_see_the_decoded_text(scripted):
     send = tool(taking(str), effect="irreversible")
     agent, model = scripted([call("take", '{"value": "\\ud658\\ubd88"}')], tools=[send])
     assert agent.run("Go").pending[0].input == {"value": "환불"}

@@ -98,7 +98,7 @@ def test_a_crowd_of_commands_does_not_run_out_of_descriptors(bare):
 
 
 def test_waiting_for_a_place_does_not_count_towards_the_timeout(bare, monkeypatch):
-    monkeypatch.setattr("goppi.toolsets.shell.MOST_AT_ONCE", 1)
+    monkeypatch.setattr("goppi.toolsets.shell.MAX_AT_ONCE", 1)
 
     async def queue(slow, quick):
         return await asyncio.gather(start(slow, "sleep 1.1; touch first"), start(quick, "ls first"))
@@ -225,7 +225,7 @@ def test_a_sandbox_ends_with_a_program_that_is_killed(sandboxed, folder):
     until(lambda: not is_locked(folder))
 
 
-@pytest.mark.parametrize("limit", ["MOST_ENTRIES", "MOST_COVERED"])
+@pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_COVERED"])
 def test_a_folder_too_large_to_cover_is_refused(sandboxed, folder, monkeypatch, limit):
     monkeypatch.setattr(sandbox, limit, 2)
     for name in "abc":

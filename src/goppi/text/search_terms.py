@@ -1,4 +1,4 @@
-"""Text in English and Korean as the terms of a search index."""
+"""Splits English and Korean text into the terms of a search index."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from functools import lru_cache
 
 _SYLLABIC = "가-힣ぁ-ヺー一-鿿"
 _WORDS = re.compile(rf"([{_SYLLABIC}]+)|([^\W\d_{_SYLLABIC}]+|\d+)")
-# Before the D of `getDoc` and of `PDFDoc`, but not inside `PDFs`.
+# Word boundaries in camel case: it matches before the D of `getDoc` and `PDFDoc`, but not inside `PDFs`.
 HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s\b)[a-z])")
 # Particles and endings are the same in unrelated words, so pairs of syllables are not taken from them.
 _ENDINGS = re.compile(
@@ -17,12 +17,12 @@ _ENDINGS = re.compile(
 _WHOLE_WORDS = re.compile(rf"[{_SYLLABIC}]+|[^\W_{_SYLLABIC}]+")
 _IS_SYLLABIC = re.compile(f"[{_SYLLABIC}]").match
 _INFLECTIONS = re.compile(r"(?<=[a-z]{3})(?:ing|ie[sd]|e[sd]|[ey]|(?<![su])s)$")
-_LONGEST_WORD = 64
-_MOST_REQUIRED = 100
+_MAX_WORD_LENGTH = 64
+_MAX_REQUIRED_TERMS = 100
 
 
 def terms(text: str) -> str:
-    """The text as index terms with spaces between. They hold only letters and digits, so none is query syntax."""
+    """Terms for a ranked search, joined by spaces. They have only letters and digits, so none is query syntax."""
     found: list[str] = []
     for syllables, word in _WORDS.findall(unicodedata.normalize("NFKC", text)):
         if syllables:
@@ -39,24 +39,25 @@ def _syllable_terms(word: str) -> Iterator[str]:
     if len(word) == 1:
         return
     if "가" <= word[1] <= "힣":
-        # A verb's second syllable changes, all but its first consonant: 보내다, 보냅니다; 옮기다, 옮겨.
+        # In a conjugated verb, the second syllable keeps only its first consonant: 보내다, 보냅니다; 옮기다, 옮겨.
         yield word[0] + unicodedata.normalize("NFD", word[1])[0]
     yield from _pairs(_without_ending(word))
 
 
 def indexed_terms(text: str) -> set[str]:
-    """For a search that wants every word, and does not rank: all that `required_terms` could ask of this text."""
+    """Terms to index for an unranked search: every term that `required_terms` could look for in this text."""
     found: set[str] = set()
     for chunk in set(unicodedata.normalize("NFKC", text).split()):
-        found.update((_remembered_terms if len(chunk) <= _LONGEST_WORD else _chunk_terms)(chunk))
+        found.update((_cached_chunk_terms if len(chunk) <= _MAX_WORD_LENGTH else _chunk_terms)(chunk))
     return found
 
 
 def required_terms(query: str) -> list[str]:
+    """The terms that a text must all have to match the query."""
     found: list[str] = []
     for word in _WHOLE_WORDS.findall(unicodedata.normalize("NFKC", query)):
         found += (_pairs(_without_ending(word)) or [word]) if _IS_SYLLABIC(word) else [_stem(word)]
-    return list(dict.fromkeys(found))[:_MOST_REQUIRED]
+    return list(dict.fromkeys(found))[:_MAX_REQUIRED_TERMS]
 
 
 def _chunk_terms(chunk: str) -> list[str]:
@@ -66,16 +67,16 @@ def _chunk_terms(chunk: str) -> list[str]:
             found += [word[0], *_pairs(word)]
         else:
             found.append(_stem(word))
-            if len(word) <= _LONGEST_WORD:  # Else it is encoded data, whose parts mean nothing.
+            if len(word) <= _MAX_WORD_LENGTH:  # A longer word is encoded data, whose parts mean nothing.
                 found += [_stem(part) for _, run in _WORDS.findall(word) for part in HUMPS.split(run)]
     return found
 
 
-_remembered_terms = lru_cache(2**14)(_chunk_terms)
+_cached_chunk_terms = lru_cache(2**14)(_chunk_terms)
 
 
 def _stem(word: str) -> str:
-    return _INFLECTIONS.sub("", word[:_LONGEST_WORD].casefold())
+    return _INFLECTIONS.sub("", word[:_MAX_WORD_LENGTH].casefold())
 
 
 def _without_ending(word: str) -> str:

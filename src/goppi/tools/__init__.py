@@ -1,1 +1,1 @@
-"""Tools: what the model is told about them, what they may be given and what they may return."""
+"""Tools: their definitions, the validation of their arguments, and the conversion of their results."""

@@ -12,7 +12,7 @@ from goppi.core.values import Json
 MAX_IMAGE_BYTES = 32 * 2**20  # The runtime shrinks an image that the API would refuse.
 MAX_DOCUMENT_BYTES = 24 * 2**20
 _IMAGE_TYPES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF8[79]a": "gif", b"RIFF....WEBP": "webp"}
-# The fields that a block must have, and those that it may. A dict with any other is data.
+# The required and the optional fields of each block type. A dict with any other field is treated as plain data.
 _BLOCK_FIELDS = {
     "text": ({"text"}, {"citations"}),
     "image": ({"source"}, set()),
@@ -31,7 +31,7 @@ Source: TypeAlias = bytes | str | os.PathLike[str]
 
 
 class Media:
-    """An image or a document. It is a content block of its own, and so cannot be part of JSON text."""
+    """An image or a document. It is a separate content block, so it cannot be part of JSON text."""
 
     block: Json
 
@@ -93,9 +93,9 @@ def _base64(data: bytes, media_type: str) -> Json:
 
 
 def has_required_fields(block: Json) -> bool:
-    needed = _BLOCK_FIELDS.get(block["type"], (set(),))[0]
+    required = _BLOCK_FIELDS.get(block["type"], (set(),))[0]
     kinds = {"text": str, "source": str if block["type"] == "search_result" else dict}
-    if not all(isinstance(block.get(name), kinds.get(name, str | list)) for name in needed):
+    if not all(isinstance(block.get(name), kinds.get(name, str | list)) for name in required):
         return False
     if block["type"] not in ("image", "document"):
         return True
@@ -105,7 +105,8 @@ def has_required_fields(block: Json) -> bool:
 
 
 def is_block(value: Any) -> bool:
+    """Whether a value that a tool returned is a content block, and not data that happens to have a `type`."""
     if not isinstance(value, dict) or not isinstance(value.get("type"), str) or value["type"] not in _BLOCK_FIELDS:
         return False
-    needed, optional = _BLOCK_FIELDS[value["type"]]
-    return has_required_fields(value) and value.keys() <= {"type", "cache_control", *needed, *optional}
+    required, optional = _BLOCK_FIELDS[value["type"]]
+    return has_required_fields(value) and value.keys() <= {"type", "cache_control", *required, *optional}

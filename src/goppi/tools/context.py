@@ -1,4 +1,4 @@
-"""What passes between a tool and its run, besides arguments and results."""
+"""The `Context` that a tool receives, and the errors of a call."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ evaluating: ContextVar[bool] = ContextVar("goppi_evaluating", default=False)
 
 @dataclass(frozen=True)
 class Context(Generic[Deps]):
-    """Given to a parameter of this type, which the model does not see.
+    """Facts about the run. A tool receives them through a parameter of this type, which the model does not see.
 
     Pass `idempotency_key` to services that take one: it is the same whenever this call runs again.
-    `in_eval` is true in an eval, where a hook should leave out its own effects.
+    `in_eval` is true in an eval, where a hook should skip its own side effects.
     """
 
     deps: Deps = field(repr=False)

@@ -1,4 +1,4 @@
-"""A large result is stored whole. The model gets its two ends, and can page and search the rest."""
+"""A large result is stored whole. The model gets its start and end, and can read or search the rest."""
 
 import re
 import unicodedata
@@ -9,9 +9,12 @@ from goppi.tools.context import ToolError
 
 READER = "read_stored_result"
 HANDLE_LENGTH = 10
-_FULL_EXCERPT_FROM = 2_000  # Tokens; under a lower threshold the two ends shrink with it.
-_START_TOKENS, _END_TOKENS, _PAGE_TOKENS = 700, 300, 4_000
-_MATCHES, _AROUND = 10, 160
+_START_TOKENS = 700
+_END_TOKENS = 300
+_FULL_EXCERPT_FROM = 2_000  # If a tool's token limit is lower than this, the start and end shrink in proportion.
+_PAGE_TOKENS = 4_000
+_MAX_MATCHES = 10
+_AROUND = 160  # This many characters are shown on each side of a match.
 
 
 def text_in(content: Content) -> str:
@@ -19,7 +22,7 @@ def text_in(content: Content) -> str:
 
 
 def _text_of(block: Json) -> str | None:
-    """None for media."""
+    """The text of a block, or None for an image or other media."""
     source = block.get("source")
     match block["type"]:
         case "text":
@@ -32,10 +35,10 @@ def _text_of(block: Json) -> str | None:
 
 
 def excerpt(content: Content, text: str, digest: str, most_tokens: int, tokens: int) -> Content:
-    """`content` with its text, of so many `tokens`, cut down to its two ends. Media stay."""
+    """Shorten `content` to the start and end of its `text`, whose size is `tokens`. Media blocks are kept."""
     share = min(1, most_tokens / _FULL_EXCERPT_FROM)
-    start = _first(text, int(_START_TOKENS * share))
-    end = _first(text[: -4 * _END_TOKENS - 1 : -1], int(_END_TOKENS * share))[::-1]
+    start = _first_tokens(text, int(_START_TOKENS * share))
+    end = _first_tokens(text[: -4 * _END_TOKENS - 1 : -1], int(_END_TOKENS * share))[::-1]
     lines = text.count("\n") + 1
     shown = (
         f"{start}\n\n[... Only the start and the end are shown, of {len(text):,} characters in {lines:,} lines "
@@ -47,35 +50,39 @@ def excerpt(content: Content, text: str, digest: str, most_tokens: int, tokens: 
 
 
 def page(text: str, offset: int) -> str:
-    _check(text, offset)
-    part = _first(text[offset : offset + 4 * _PAGE_TOKENS], _PAGE_TOKENS)
+    _check_offset(text, offset)
+    part = _first_tokens(text[offset : offset + 4 * _PAGE_TOKENS], _PAGE_TOKENS)
     stop = offset + len(part)
     rest = f"Read on from offset {stop}." if stop < len(text) else "That is the end."
     return f"{part}\n\n[Characters {offset} to {stop} of {len(text)}. {rest}]"
 
 
 def search(text: str, phrase: str, offset: int) -> str:
-    """Literal, but for case, white space and Hangul's composition. A regular expression could run for ever."""
-    _check(text, offset)
+    """Find a literal phrase, ignoring case, the amount of white space, and whether Hangul is composed.
+
+    Regular expressions are not accepted, because one could run for ever.
+    """
+    _check_offset(text, offset)
     forms = dict.fromkeys([phrase, unicodedata.normalize("NFC", phrase), unicodedata.normalize("NFD", phrase)])
     pattern = re.compile("|".join(r"\s+".join(map(re.escape, form.split())) for form in forms), re.IGNORECASE)
     found: list[str] = []
-    while len(found) < _MATCHES and (match := pattern.search(text, offset)):
-        start, offset = max(0, match.start() - _AROUND), match.start() + min(len(match[0]), _AROUND) + _AROUND
-        found.append(f"[offset {start}] {text[start:offset]}")
-        offset = max(match.start() + 1, offset - len(phrase))  # So that a match which is cut off here is shown next.
+    while len(found) < _MAX_MATCHES and (match := pattern.search(text, offset)):
+        start = max(0, match.start() - _AROUND)
+        stop = match.start() + min(len(match[0]), _AROUND) + _AROUND
+        found.append(f"[offset {start}] {text[start:stop]}")
+        offset = max(match.start() + 1, stop - len(phrase))  # Step back, so that a match cut off here is shown next.
     if not found:
         return f"{phrase[:200]!r} does not occur. The search is for literal text; try a shorter phrase."
     more = [f"[There are more matches: search again from offset {offset}.]"] if pattern.search(text, offset) else []
     return "\n\n".join(found + more)
 
 
-def _check(text: str, offset: int) -> None:
+def _check_offset(text: str, offset: int) -> None:
     if not 0 <= offset < len(text):
         raise ToolError(f"The offset must be from 0 to {len(text) - 1}.")
 
 
-def _first(text: str, tokens: int) -> str:
+def _first_tokens(text: str, tokens: int) -> str:
     part = text[: 4 * tokens]
     while (size := sizes.estimate(part)) > tokens:
         part = part[: len(part) * tokens // size]

@@ -1,4 +1,4 @@
-"""Structured output: the schema that the model is given, and the way back to the user's type."""
+"""Structured output: the schema for the model, and the parsing of its answer into the user's type."""
 
 import re
 from contextlib import suppress
@@ -28,10 +28,10 @@ class OutputType:
             raise SetupError(f"output={kind!r} has no JSON form: {why}") from None
         self.schema: Json = with_required_tags(without_titles(self._validator.schema))
         self.strict: StrictSchema | None = None
-        with suppress(NotStrict):  # Then the system prompt carries the schema.
+        with suppress(NotStrict):  # If it cannot be strict, the schema goes in the system prompt.
             self.strict = strict_schema(self.schema)
         if self.strict and self.schema.get("type") != "object":
-            # The API refuses `$defs` beside `anyOf`, and is known to take them only in an object.
+            # The API refuses `$defs` beside `anyOf`, and is only known to accept them in an object.
             self.strict = replace(self.strict, schema=without_definitions(self.strict.schema))
 
     def parse(self, text: str) -> Any:
@@ -41,10 +41,11 @@ class OutputType:
         return self._validator.validate(data)
 
     def problem(self, text: str) -> str | None:
+        """Why the answer is invalid, or None if it is valid."""
         try:
             self.parse(text)
         except (InvalidArguments, msgspec.DecodeError) as error:
             return str(error)
-        except Exception as error:  # From a user's own validator.
+        except Exception as error:  # A user's own validator raised it.
             return error_content(error)
         return None

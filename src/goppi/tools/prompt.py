@@ -8,9 +8,15 @@ from goppi.tools.content import Media, has_required_fields
 
 
 def prompt_blocks(prompt: Any) -> list[Json]:
+    """Raises `SetupError` if the prompt cannot be sent."""
     blocks = []
     for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
-        block = text_block(part) if isinstance(part, str) else part.block if isinstance(part, Media) else part
+        if isinstance(part, str):
+            block = text_block(part)
+        elif isinstance(part, Media):
+            block = part.block
+        else:
+            block = part
         if not isinstance(block, dict) or not isinstance(block.get("type"), str) or not has_required_fields(block):
             raise SetupError(f"A prompt is text, or a list of text, Image, Document and content blocks: {part!r:.100}")
         blocks.append(block)

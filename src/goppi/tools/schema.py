@@ -1,6 +1,7 @@
-"""From a schema as it was declared to the one that the API is sent.
+"""Changes to a JSON Schema that the API needs: legal names, nullable types, required tags and inlined references.
 
-The declared schema stays as it is: users' code reads its names, and stored runs know a tool by its digest.
+Every function returns a copy or the unchanged schema. The declared schema must never be modified, because users' code
+reads its names and stored runs identify a tool by its digest.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ _PARAMETER_REFERENCE = re.compile(r"#/properties/([^/]*)(.*)", re.DOTALL)
 
 
 def map_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """A copy with `change` applied to every subschema, innermost first. Never to data, such as a default."""
+    """Copy a schema and apply `change` to each subschema, innermost first. Data, such as a default, is skipped."""
 
     def visit(node: object) -> object:
         if isinstance(node, list):
@@ -35,40 +36,53 @@ def map_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
     return change(copy)
 
 
+def without_keyword(schema: Json, keyword: str) -> Json:
+    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != keyword})
+
+
 def without_titles(schema: Json) -> Json:
-    """Pydantic's titles repeat the names, at a price on every request."""
-    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != "title"})
+    """Pydantic's titles only repeat the names, and would cost tokens in every request."""
+    return without_keyword(schema, "title")
+
+
+def describe_rules(node: Json, rules: Json) -> None:
+    """Add keywords that will not be enforced to the description, so that the model still sees them."""
+    if rules:
+        node["description"] = f"{node.get('description', '')} {encode(rules).decode()}".lstrip()
 
 
 def legal_name(name: str, alphabet: str, length: int) -> str:
-    """A changed name ends in a digest of the original. So it is distinct, and does not depend on its neighbours."""
+    """Make a name fit an alphabet and a length.
+
+    A changed name ends in a digest of the original. That keeps it unique without depending on the other names.
+    """
     if re.fullmatch(f"[{alphabet}]{{1,{length}}}", name):
         return name
-    mark = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-    return f"{re.sub(f'[^{alphabet}]+', '_', name)[: length - 9]}_{mark}"
+    suffix = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{re.sub(f'[^{alphabet}]+', '_', name)[: length - 9]}_{suffix}"
 
 
 def wire_names(schema: Json) -> dict[str, str]:
-    """A legal name for each top-level parameter whose own name the API would refuse."""
+    """Map each top-level parameter name that the API would refuse to a legal one, its wire name."""
     illegal = [name for name in schema.get("properties", ()) if not _LEGAL_PARAMETER.fullmatch(name)]
     return {name: legal_name(name, "a-zA-Z0-9_.-", 64) for name in illegal}
 
 
 def with_wire_names(schema: Json) -> Json:
-    """A renamed parameter's description begins with its real name, which tells the model what it means."""
+    """Use the wire names. Each description then begins with the real name, so the model knows what is meant."""
     if not (names := wire_names(schema)):
         return schema
 
-    def follow_the_name(node: Json) -> Json:
+    def update_reference(node: Json) -> Json:
         if pointer := _PARAMETER_REFERENCE.fullmatch(unquote(node.get("$ref", ""))):
             name = pointer[1].replace("~1", "/").replace("~0", "~")
             if name in names:
                 node["$ref"] = f"#/properties/{names[name]}{pointer[2]}"
         return node
 
-    renamed = map_schemas(schema, follow_the_name)
+    renamed = map_schemas(schema, update_reference)
     renamed["properties"] = {
-        names.get(name, name): _titled(parameter, name) if name in names else parameter
+        names.get(name, name): _described_as(parameter, name) if name in names else parameter
         for name, parameter in renamed["properties"].items()
     }
     if "required" in renamed:
@@ -76,7 +90,7 @@ def with_wire_names(schema: Json) -> Json:
     return renamed
 
 
-def _titled(schema: Json | bool, name: str) -> Json | bool:
+def _described_as(schema: Json | bool, name: str) -> Json | bool:
     if schema is False:
         return schema
     schema = {} if schema is True else schema
@@ -84,7 +98,7 @@ def _titled(schema: Json | bool, name: str) -> Json | bool:
 
 
 def with_nulls(schema: Json) -> Json:
-    """OpenAPI's `nullable: true`, which JSON Schema does not know, as a type that allows null."""
+    """Convert OpenAPI's `nullable: true`, which is not JSON Schema, to a type that allows null."""
     if b'"nullable"' not in encode(schema):
         return schema
 
@@ -102,8 +116,8 @@ def with_nulls(schema: Json) -> Json:
 
 
 def with_required_tags(schema: Json) -> Json:
-    """A tag with a default looks optional, but without it nobody can tell which member of a union is meant."""
-    if b'Of":' not in encode(schema):
+    """Require the tag of each union, even if it has a default. Without it, the member cannot be identified."""
+    if b'Of":' not in encode(schema):  # There is no `anyOf` or `oneOf`.
         return schema
     unions: list[Json] = []
 
@@ -112,7 +126,7 @@ def with_required_tags(schema: Json) -> Json:
             unions.append(node)
         return node
 
-    root = map_schemas(schema, collect)  # A copy, so its parts can be changed below.
+    root = map_schemas(schema, collect)  # This is a copy, so its parts can be changed below.
     for union in unions:
         members = [_resolved(member, root) for member in union.get("oneOf") or union["anyOf"]]
         members = [member for member in members if isinstance(member, dict) and "properties" in member]
@@ -138,13 +152,13 @@ def _tags(union: Json, members: list[Json]) -> set[str]:
 
 
 def without_definitions(schema: Json) -> Json:
-    """Each reference is replaced by what it names. The schema must not be recursive."""
+    """Replace each `$ref` with its definition. The schema must not be recursive."""
 
     def expand(node: Json) -> Json:
         if "$ref" not in node:
             return node
-        beside = {key: value for key, value in node.items() if key != "$ref"}
-        return map_schemas(_resolved(node, schema), expand) | beside
+        other_keywords = {key: value for key, value in node.items() if key != "$ref"}
+        return map_schemas(_resolved(node, schema), expand) | other_keywords
 
     return map_schemas({key: value for key, value in schema.items() if key not in ("$defs", "definitions")}, expand)
 

@@ -8,20 +8,22 @@ from collections.abc import Iterable
 
 from goppi.text.search_terms import HUMPS, terms
 
-# Names are scored apart: as a column, a name that fits exactly would lose for having a long text beside it.
+# Names have their own table. In a shared one, BM25 would rank an exact name lower because its text is long.
 _RANKED = """
     SELECT rowid FROM (
         SELECT rowid, 4 * rank AS score FROM names WHERE names MATCH :query
         UNION ALL SELECT rowid, rank FROM texts WHERE texts MATCH :query
     ) GROUP BY rowid ORDER BY sum(score), rowid LIMIT :limit
 """
-_LONGEST_QUERY = 2000  # Characters. A query costs its terms times the documents that have them.
-# BM25 discounts a word only if many documents have it, which in a small set these may not.
-_FILLERS = re.compile(r"an?|and|are|at|by|can|do|for|from|how|i|in|is|it|me|my|of|on|or|s|that|the|this|to|what|with")
+_MAX_QUERY_CHARACTERS = 2000  # The work grows with the number of terms times the documents that have them.
+# BM25 discounts a word only if many documents have it. In a small set, even these words may be rare.
+_STOP_WORDS = re.compile(
+    r"an?|and|are|at|by|can|do|for|from|how|i|in|is|it|me|my|of|on|or|s|that|the|this|to|what|with"
+)
 
 
 class TextIndex:
-    """Documents as (name, text), in memory. Any thread may search."""
+    """An in-memory index of (name, text) documents. Any thread may search it."""
 
     def __init__(self, documents: Iterable[tuple[str, str]]) -> None:
         self._names: list[str] = []
@@ -40,10 +42,10 @@ class TextIndex:
                 self._by_name.setdefault(name.casefold(), name)
 
     def search(self, query: str, limit: int) -> list[str]:
-        """The best matches first, led by the documents that the query names. Ties keep their order."""
-        query = query[:_LONGEST_QUERY].strip()
+        """Return names: first those that appear in the query, then the best matches. Ties keep their order."""
+        query = query[:_MAX_QUERY_CHARACTERS].strip()
         words = list(dict.fromkeys(terms(query).split()))
-        words = [word for word in words if not _FILLERS.fullmatch(word)] or words
+        words = [word for word in words if not _STOP_WORDS.fullmatch(word)] or words
         rows = []
         if words and limit > 0:
             any_word = " OR ".join(f'"{word}"' for word in words)
@@ -53,6 +55,6 @@ class TextIndex:
 
     def _named_in(self, query: str) -> list[str]:
         # Within a sentence, a plain word such as `search` is not meant as a name.
-        marked = [word for word in re.findall(r"[\w-]+", query, re.ASCII) if "_" in word or HUMPS.search(word)]
-        found = (self._by_name.get(word) or self._by_name.get(word.casefold()) for word in [query, *marked])
+        identifiers = [word for word in re.findall(r"[\w-]+", query, re.ASCII) if "_" in word or HUMPS.search(word)]
+        found = (self._by_name.get(word) or self._by_name.get(word.casefold()) for word in [query, *identifiers])
         return [name for name in found if name]

@@ -1,4 +1,4 @@
-"""A function's parameters as a schema, a validator and a place for the `Context`."""
+"""Reads a function's parameters, hints and docstring, and builds a tool's schema, description and validator."""
 
 import functools
 import inspect
@@ -32,8 +32,9 @@ _PARAMETER_SECTION = re.compile(
 )
 _OTHER_STYLE = re.compile(r"^[-:@]", re.MULTILINE)
 _SCALARS = (str, int, float, bool, NoneType)
-_MOST_KNOWN = 1_000
-_known: dict[str, bytes] = {}  # By `repr`: two unions are equal even if their members come in another order.
+_MAX_CACHED_SCHEMAS = 1_000
+# The key is the hint's `repr`, because `int | str` equals `str | int` although their schemas differ in order.
+_cached_schemas: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Signature:
     defaults: dict[str, Any]
 
 
-def innermost(fn: Any) -> Any:
-    """The function that holds the name, docstring and globals of `fn`."""
+def _innermost(fn: Any) -> Any:
+    """The function inside any decorators and partials. It has the name, docstring and globals of `fn`."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):
-        return innermost(fn.func)
+        return _innermost(fn.func)
     return fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__
 
 
@@ -60,13 +61,13 @@ def name_of(fn: Any) -> str:
 
 
 def bound_keywords(fn: Any) -> set[str]:
-    """What a partial has fixed: not the model's to see or to change."""
+    """The keywords that a partial has fixed. The model may neither see nor change them."""
     fn = inspect.unwrap(fn, stop=lambda layer: isinstance(layer, functools.partial))
     return fn.keywords.keys() | bound_keywords(fn.func) if isinstance(fn, functools.partial) else set()
 
 
-def open_parameters(fn: Callable[..., Any]) -> list[Parameter]:
-    """Those that a call has still to fill. Raises `ValueError` for a built-in with no signature."""
+def _open_parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """The parameters that no partial has fixed. Raises `ValueError` for a built-in that has no signature."""
     bound = bound_keywords(fn)
     if isinstance(fn, functools.partial):  # After `update_wrapper`, it would show the whole signature.
         fn = functools.partial(fn.func, *fn.args, **fn.keywords)
@@ -77,7 +78,7 @@ def needs_instance(fn: Callable[..., Any]) -> bool:
     """Whether `fn` is a method taken from its class."""
     if not inspect.isfunction(fn):
         return False
-    if not vars(fn):  # No wrapper and no signature of its own, so the code tells, and far sooner.
+    if not vars(fn):  # With no `__wrapped__` or `__signature__`, the code object is enough, and is much faster to read.
         return fn.__code__.co_argcount > 0 and fn.__code__.co_varnames[0] == "self"
     return next(iter(inspect.signature(fn).parameters), None) == "self"
 
@@ -87,24 +88,25 @@ def read_signature(fn: Callable[..., Any], name: str) -> Signature:
     from pydantic.fields import FieldInfo
 
     try:
-        parameters = open_parameters(fn)[needs_instance(fn) :]
+        parameters = _open_parameters(fn)[needs_instance(fn) :]
     except ValueError as error:
         raise SetupError(f"Tool {name}: {error}") from None
     fields: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    context, others = None, None
-    inner = innermost(fn)
+    context = None
+    kwargs_hint = None
+    inner = _innermost(fn)
     scope = _defining_scope(inner)
     for parameter in parameters:
         if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
             raise SetupError(f"Tool {name}: parameter {parameter.name!r} must take a keyword argument")
-        hint = _resolve(parameter, fn, scope, name)
+        hint = _resolve_hint(parameter, fn, scope, name)
         if words := [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]:
             hint = Annotated[hint, Field(description=words[-1])]
-        if typing.get_origin(hint) is typing.Unpack:
-            fields |= _unpacked(typing.get_args(hint)[0])
+        if get_origin(hint) is typing.Unpack:
+            fields |= _unpacked(get_args(hint)[0])
         elif parameter.kind is Parameter.VAR_KEYWORD:
-            others = hint
+            kwargs_hint = hint
         elif _is_context(hint):
             context = parameter.name
         elif isinstance(parameter.default, FieldInfo):
@@ -112,18 +114,23 @@ def read_signature(fn: Callable[..., Any], name: str) -> Signature:
         elif parameter.default is Parameter.empty:
             fields[parameter.name] = hint
         else:
-            fields[parameter.name], defaults[parameter.name] = NotRequired[hint], parameter.default
+            fields[parameter.name] = NotRequired[hint]
+            defaults[parameter.name] = parameter.default
 
-    validator = _validator(name, fields, others)
-    docstring = inner.__doc__ if inner.__name__ != "__call__" else inner.__doc__ or fn.__doc__
+    validator = _validator(name, fields, kwargs_hint)
+    docstring = inner.__doc__
+    if not docstring and inner.__name__ == "__call__":  # A callable object may be documented on its class.
+        docstring = fn.__doc__
     left_out = bound_keywords(fn) | {"self"}
-    description, described = read_docstring(docstring, [*(each.name for each in parameters), *left_out, *fields])
+    description, described = _read_docstring(docstring, [*(each.name for each in parameters), *left_out, *fields])
     schema = without_titles(validator.schema)
     for field, subschema in schema["properties"].items():
         if described.get(field):
             subschema.setdefault("description", described[field])
-        subschema |= _shown_default(defaults.get(field))
-    return Signature(description, schema, validator, context, defaults)
+        subschema |= _default_keyword(defaults.get(field))
+    return Signature(
+        description=description, schema=schema, validator=validator, context_parameter=context, defaults=defaults
+    )
 
 
 def _unpacked(keywords: Any) -> dict[str, Any]:
@@ -132,29 +139,29 @@ def _unpacked(keywords: Any) -> dict[str, Any]:
     return {key: NotRequired[hint] if key in keywords.__optional_keys__ else hint for key, hint in hints.items()}
 
 
-def _validator(name: str, fields: dict[str, Any], others: Any) -> TypeValidator:
-    """`others` is the type of `**kwargs`. A TypedDict, unlike a model, reserves no field names."""
+def _validator(name: str, fields: dict[str, Any], kwargs_hint: Any) -> TypeValidator:
+    """Validate the arguments as a TypedDict. A pydantic model would reserve some field names."""
 
-    def build(hints: dict[str, Any], others: Any = None) -> TypeValidator:
-        rest = {"closed": True} if others is None else {"extra_items": with_usable_typeddicts(others)}
+    def build(hints: dict[str, Any], kwargs_hint: Any = None) -> TypeValidator:
+        make_type = cast(Any, TypedDict)
         usable = {key: with_usable_typeddicts(hint) for key, hint in hints.items()}
-        return TypeValidator(
-            cast(Any, TypedDict)(name, usable, **rest), plain_schema(hints) if others is None else None
-        )
+        if kwargs_hint is None:
+            return TypeValidator(make_type(name, usable, closed=True), plain_schema(hints))
+        return TypeValidator(make_type(name, usable, extra_items=with_usable_typeddicts(kwargs_hint)))
 
     try:
-        return build(fields, others)
+        return build(fields, kwargs_hint)
     except (NoJsonForm, NameError) as problem:
-        for culprit, hint in fields.items():
+        for field, hint in fields.items():  # Try each alone, so that the error can name the parameter.
             try:
-                build({culprit: hint})
+                build({field: hint})
             except (NoJsonForm, NameError) as why:
-                raise SetupError(f"Tool {name}: parameter {culprit!r} has no JSON form: {why}") from None
+                raise SetupError(f"Tool {name}: parameter {field!r} has no JSON form: {why}") from None
         raise SetupError(f"Tool {name}: its parameters have no JSON form: {problem}") from None
 
 
-def _shown_default(value: Any) -> Json:
-    """None, infinity and sentinels all mean "left out", and the type may well refuse them as arguments."""
+def _default_keyword(value: Any) -> Json:
+    """The `default` keyword. None, infinity and sentinels get none: they mean "not given", and may be invalid input."""
     from pydantic_core import to_jsonable_python
 
     if value is not None and not (isinstance(value, float) and not math.isfinite(value)):
@@ -164,79 +171,83 @@ def _shown_default(value: Any) -> Json:
 
 
 def context_parameter(fn: Callable[..., Any]) -> str | None:
-    """For a function with a schema of its own, whose other hints need not resolve."""
+    """Find the `Context` parameter. Other hints may fail to resolve, since the tool brings its own schema."""
     with suppress(ValueError):  # Built-ins have no signature.
-        for parameter in open_parameters(fn):
+        for parameter in _open_parameters(fn):
             with suppress(SetupError):
-                if _is_context(_resolve(parameter, fn, _defining_scope(innermost(fn)), "")):
+                if _is_context(_resolve_hint(parameter, fn, _defining_scope(_innermost(fn)), "")):
                     return parameter.name
     return None
 
 
-def check_fit(fn: Callable[..., Any], schema: Json, name: str) -> None:
-    """Refuse a function that no input of its own schema could call."""
+def check_accepts_schema(fn: Callable[..., Any], schema: Json, name: str) -> None:
+    """Raise `SetupError` if the function cannot take the schema's properties as keyword arguments."""
     if not (properties := schema.get("properties")):
         return
     given = dict.fromkeys([*properties, *filter(None, [context_parameter(fn)])])
     try:
         with suppress(ValueError):  # Built-ins have no signature.
-            inspect.Signature(open_parameters(fn)[needs_instance(fn) :]).bind(**given)
+            inspect.Signature(_open_parameters(fn)[needs_instance(fn) :]).bind(**given)
     except TypeError as error:
         raise SetupError(f"Tool {name}: fn must take the schema's properties as keywords: {error}") from None
 
 
 def _defining_scope(function: Any) -> dict[str, Any]:
-    """The local names around a nested function, which postponed annotations may use."""
+    """The local variables of the functions around a nested function. Its string annotations may refer to them."""
     code = getattr(function, "__code__", None)
     frame: Any = sys._getframe()
     scope: dict[str, Any] = {}
     while code and frame and "." in function.__qualname__:
         if any(constant is code for constant in frame.f_code.co_consts):
-            scope, code = {**frame.f_locals, **scope}, frame.f_code
+            scope = {**frame.f_locals, **scope}
+            code = frame.f_code
         frame = frame.f_back
     return scope
 
 
-def _resolve(parameter: Parameter, fn: Any, scope: dict[str, Any], tool: str) -> Any:
+def _resolve_hint(parameter: Parameter, fn: Any, scope: dict[str, Any], tool: str) -> Any:
     if parameter.annotation is Parameter.empty:
         return Any
-    if type(parameter.annotation) is type:
+    if type(parameter.annotation) is type:  # A plain class needs no slow lookup.
         return parameter.annotation
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    annotated = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
-        return typing.get_type_hints(holder, getattr(innermost(fn), "__globals__", {}), scope, True)["hint"]
+        return typing.get_type_hints(annotated, getattr(_innermost(fn), "__globals__", {}), scope, True)["hint"]
     except Exception as error:
         raise SetupError(f"Tool {tool}: cannot resolve the type of parameter {parameter.name!r}: {error}") from None
 
 
 def _is_context(hint: Any) -> bool:
-    origin = typing.get_origin(hint)
-    if origin in (typing.Union, UnionType, Annotated):
-        return any(map(_is_context, typing.get_args(hint)))
+    origin = get_origin(hint)
+    if origin in (Union, UnionType, Annotated):
+        return any(map(_is_context, get_args(hint)))
     return (origin or hint) is Context
 
 
-def read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, dict[str, str]]:
-    """Only the parameter section leaves the description: notes, examples and warnings are for the model too."""
+def _read_docstring(docstring: str | None, parameters: list[str]) -> tuple[str, dict[str, str]]:
+    """Return the tool's description and those of its parameters.
+
+    Only the parameter section is removed from the description. The model should see notes, examples and warnings.
+    """
     text = unicodedata.normalize("NFC", inspect.cleandoc(docstring or "")) + "\n"
     for title, korean in _KOREAN_TITLES.items():
         text = re.sub(rf"^(?:{title}|{korean}) *[:：] *$", f"{title}:", text, flags=re.MULTILINE)
     sections = "".join(_PARAMETER_SECTION.findall(text))
     described: dict[str, str] = {}
     name = None
-    for found in _parameters(sections) if sections else ():
+    for found in _parse_parameters(sections) if sections else ():
         words = (found.description or "").strip()
         if (label := found.arg_name.strip().lstrip("*")) in parameters:
             name = label
             described[name] = words
-        elif name:  # A line such as "예: ORD-1" that was not indented further.
+        elif name:  # This continues the previous parameter, like a line "예: ORD-1" with no extra indent.
             described[name] += f"\n{found.arg_name}: {words}"
     description = _PARAMETER_SECTION.sub("", text) if described else text
     return description.strip(), described
 
 
-def _parameters(sections: str) -> list[DocstringParam]:
-    """Left to itself, the parser tries every style."""
+def _parse_parameters(sections: str) -> list[DocstringParam]:
+    """Try the Google style first if it is likely. By default the parser tries every style, which is slower."""
     text = f"Summary.\n\n{sections}"
     if not _OTHER_STYLE.search(sections):
         with suppress(ParseError):
@@ -245,25 +256,33 @@ def _parameters(sections: str) -> list[DocstringParam]:
 
 
 def plain_schema(fields: dict[str, Any]) -> Json | None:
-    """What pydantic would give for a closed `TypedDict` of these fields, but for titles. None unless all are plain."""
+    """A fast path for fields that have only built-in types. Returns None if any has another type.
+
+    Pydantic takes most of a millisecond for each tool, and a large catalogue uses the same few types many times.
+    So this joins cached schemas of single types. The result equals pydantic's for a closed `TypedDict`, without titles.
+    """
     required = [name for name, hint in fields.items() if get_origin(hint) is not NotRequired]
     hints = {name: hint if name in required else get_args(hint)[0] for name, hint in fields.items()}
     if not all(map(_is_plain, hints.values())):
         return None
-    schema: Json = {"additionalProperties": False, "properties": {name: _schema(hint) for name, hint in hints.items()}}
+    schema: Json = {
+        "additionalProperties": False,
+        "properties": {name: _cached_schema(hint) for name, hint in hints.items()},
+    }
     return schema | ({"required": required} if required else {}) | {"type": "object"}
 
 
 def _is_plain(hint: Any) -> bool:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if origin is Literal:
         return all(type(value) is str for value in arguments)
     return all(map(_is_plain, arguments)) if origin in (list, dict, Union, UnionType) else hint in _SCALARS
 
 
-def _schema(hint: Any) -> Any:
-    if (encoded := _known.get(key := repr(hint))) is None:
+def _cached_schema(hint: Any) -> Any:
+    if (encoded := _cached_schemas.get(key := repr(hint))) is None:
         encoded = encode(TypeValidator(hint).schema)
-        if len(_known) < _MOST_KNOWN:
-            _known[key] = encoded
+        if len(_cached_schemas) < _MAX_CACHED_SCHEMAS:
+            _cached_schemas[key] = encoded
     return decode(encoded)

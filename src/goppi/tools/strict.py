@@ -1,9 +1,9 @@
-"""The part of JSON Schema that the API can enforce while the model writes."""
+"""Strict schemas: the subset of JSON Schema that the API can enforce while the model writes."""
 
 from dataclasses import dataclass
 
-from goppi.core.values import Json, encode
-from goppi.tools.schema import map_schemas
+from goppi.core.values import Json
+from goppi.tools.schema import describe_rules, map_schemas
 
 _KEPT = {"type", "description", "properties", "required", "additionalProperties", "items", "enum", "const"}
 _KEPT |= {"anyOf", "$ref", "$defs", "definitions", "default"}
@@ -19,17 +19,19 @@ class NotStrict(Exception):
 @dataclass(frozen=True)
 class StrictSchema:
     schema: Json
-    optional: int  # The API limits the totals of these two over a request.
+    # The API limits how many optional and union parameters all the schemas of one request have in total.
+    optional: int
     unions: int
 
 
 def strict_schema(schema: Json) -> StrictSchema:
-    """Constraints that the API refuses move into descriptions; local validation still holds the model to them."""
-    strict = map_schemas(schema, _tighten)
-    return StrictSchema(strict, *_count(strict, strict, (), {}))
+    """Move constraints that the API refuses into descriptions. Local validation still enforces them."""
+    strict = map_schemas(schema, _make_strict)
+    optional, unions = _count(strict, strict, (), {})
+    return StrictSchema(schema=strict, optional=optional, unions=unions)
 
 
-def _tighten(node: Json) -> Json:
+def _make_strict(node: Json) -> Json:
     if "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
     if unsupported := node.keys() & (_STRUCTURAL | {"oneOf"}):
@@ -46,7 +48,7 @@ def _tighten(node: Json) -> Json:
     if "array" in kinds and not isinstance(node.get("items"), dict):
         raise NotStrict("an array may hold anything")
     if "object" in kinds:
-        # Naming properties is taken to mean that these are all; naming none, that any will do.
+        # By default, an object that lists properties is treated as closed, and one that lists none as free-form.
         closed = node.get("additionalProperties", not node.get("properties")) is False
         if not closed or not set(node.get("required", ())) <= node.get("properties", {}).keys():
             raise NotStrict("it has a free-form object")
@@ -56,13 +58,12 @@ def _tighten(node: Json) -> Json:
         return key in _KEPT or (key == "format" and node[key] in _FORMATS) or (key == "minItems" and node[key] <= 1)
 
     kept = {key: value for key, value in node.items() if enforceable(key)}
-    if moved := {key: value for key, value in node.items() if key not in kept and key not in _DROPPED}:
-        kept["description"] = f"{kept.get('description', '')} {encode(moved).decode()}".lstrip()
+    describe_rules(kept, {key: value for key, value in node.items() if key not in kept and key not in _DROPPED})
     return kept
 
 
 def _count(node: object, root: Json, path: tuple[str, ...], known: dict[str, tuple[int, int]]) -> tuple[int, int]:
-    """Optional and union parameters, with a definition counted once for each use."""
+    """Count the optional and the union parameters. A definition counts once for each use."""
     if not isinstance(node, dict):
         raise NotStrict("a value may be anything")
     if ref := node.get("$ref"):

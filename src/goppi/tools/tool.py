@@ -1,4 +1,4 @@
-"""One tool, from any of the forms in which users have them."""
+"""`Tool` and `@tool`: one tool, made from a function, an API definition or a tool object of the SDK."""
 
 import copy
 import inspect
@@ -10,9 +10,16 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
 from goppi.tools.context import Context, InvalidArguments
-from goppi.tools.results import adrained, drained, load_rows
-from goppi.tools.schema import map_schemas, wire_names, with_nulls, with_required_tags, with_wire_names
-from goppi.tools.signature import bound_keywords, check_fit, context_parameter, name_of, needs_instance, read_signature
+from goppi.tools.results import aread_lazy, load_orm_objects, read_lazy
+from goppi.tools.schema import wire_names, with_nulls, with_required_tags, with_wire_names, without_keyword
+from goppi.tools.signature import (
+    bound_keywords,
+    check_accepts_schema,
+    context_parameter,
+    name_of,
+    needs_instance,
+    read_signature,
+)
 from goppi.tools.validation import SchemaValidator, TypeValidator
 
 P = ParamSpec("P")
@@ -35,23 +42,23 @@ class Options(TypedDict, total=False):
 
 
 class Tool(Generic[P, R]):
-    """A function that the model can call. Without `input_schema`, its hints and docstring give one.
+    """A function that the model can call. Unless you give `input_schema`, it is built from the hints and docstring.
 
     Args:
         effect: `read` calls run in parallel and may repeat; `write` calls (the default) run in order and
             are not repeated by accident; `irreversible` calls also need approval.
-        idempotent: Running the call twice with one idempotency key does no harm.
+        idempotent: Running the call repeated with one idempotency key does no harm.
         approval: True, False, or a predicate on the arguments. By default only `irreversible` needs it.
-        reconcile: Closes an unknown outcome. Returns the call's result if it took effect, raises
-            `ToolError` if it did not, and returns None if it cannot tell.
-        strict: By default, whenever the schema and the request's limits allow.
-        result_tokens: A longer result is stored, and the model gets its two ends and a way to read the rest.
-        reads: For a tool with several commands: whether a call with this input is only a read.
+        reconcile: Finds out what happened to a call whose outcome is unknown. It returns the result if the call
+            took effect, raises `ToolError` if it did not, and returns None if it cannot tell.
+        strict: Have the API enforce the schema. By default this is on if the schema and the model's limits allow it.
+        result_tokens: A longer result is stored. The model gets its start and end, and a tool to read the rest.
+        reads: For a tool with several commands, a function that tells whether a given input only reads.
         extra: More fields for the API's tool definition.
     """
 
     hooked = True  # Whether `before_tool` and `after_tool` see its calls.
-    stubbed = False  # Whether an eval answers its calls in its place.
+    stubbed = False  # Whether an eval supplies its results instead of running it.
 
     def __init__(
         self,
@@ -77,7 +84,9 @@ class Tool(Generic[P, R]):
         self.name = name or name_of(fn)
         if not _NAME.fullmatch(self.name):
             raise SetupError(f"Tool {self.name!r}: give it a name= of up to 128 ASCII letters, digits, _ and -")
-        self.declares_effect, effect = effect is not None, "write" if effect is None else effect
+        self.declares_effect = effect is not None
+        if effect is None:
+            effect = "write"
         if effect not in get_args(Effect):
             raise SetupError(f"Tool {self.name}: effect={effect!r} is not read, write or irreversible")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -90,17 +99,25 @@ class Tool(Generic[P, R]):
             raise SetupError(f"Tool {self.name}: reconcile={reconcile!r} is not a function")
         if not (input_schema is None or isinstance(input_schema, Mapping)):
             raise SetupError(f"Tool {self.name}: input_schema={input_schema!r:.80} is not a JSON Schema as a dict")
-        self.function, self.effect, self.idempotent = fn, effect, idempotent
-        self.timeout, self.strict, self.result_tokens, self._reads = timeout, strict, result_tokens, reads
+        self.function = fn
+        self.effect = effect
+        self.idempotent = idempotent
+        self.timeout = timeout
+        self.strict = strict
+        self.result_tokens = result_tokens
+        self._reads = reads
         self.approval = effect == "irreversible" if approval is None else approval
-        self.reconcile, self.extra = reconcile, extra or {}
+        self.reconcile = reconcile
+        self.extra = extra or {}
         self.is_async = is_async(fn) or inspect.isasyncgenfunction(fn)
         self._validator: SchemaValidator | TypeValidator
         if input_schema is None:
             signature = read_signature(fn, self.name)
             self.description = signature.description if description is None else description
-            self.input_schema, self._validator = signature.schema, signature.validator
-            self._context_parameter, self._defaults = signature.context_parameter, signature.defaults
+            self.input_schema = signature.schema
+            self._validator = signature.validator
+            self._context_parameter = signature.context_parameter
+            self._defaults = signature.defaults
         else:
             self.description = description or ""
             self.input_schema = {"type": "object", **input_schema}
@@ -108,8 +125,9 @@ class Tool(Generic[P, R]):
             self._validator = SchemaValidator(with_nulls(self.input_schema))
             if self.input_schema["type"] != "object" or self.input_schema.keys() & {"oneOf", "anyOf", "allOf"}:
                 raise SetupError(f"Tool {self.name}: the API takes only a plain object at the top of a schema")
-            check_fit(fn, self.input_schema, self.name)
-            self._context_parameter, self._defaults = context_parameter(fn), {}
+            check_accepts_schema(fn, self.input_schema, self.name)
+            self._context_parameter = context_parameter(fn)
+            self._defaults = {}
         self._bound = bound_keywords(fn)
         self._real_names = {wire: real for real, wire in wire_names(self.input_schema).items()}
 
@@ -119,25 +137,26 @@ class Tool(Generic[P, R]):
         executor: Callable[[str, Json], Any],
         effects: Mapping[str, Effect] | None = None,
     ) -> "list[Tool[..., Any]]":
-        """Tools from API tool dicts and one sync or async `executor(name, input)`."""
-        definitions, effects = list(definitions), effects or {}
-        if strangers := effects.keys() - {definition.get("name") for definition in definitions}:
-            raise SetupError(f"effects= names no tool of these definitions: {', '.join(sorted(strangers))}")
+        """Make tools from API tool dicts and one sync or async `executor(name, input)`."""
+        definitions = list(definitions)
+        effects = effects or {}
+        if unknown := effects.keys() - {definition.get("name") for definition in definitions}:
+            raise SetupError(f"effects= names tools that are not in the definitions: {', '.join(sorted(unknown))}")
         return [_from_definition(d, executor, effect=effects.get(d.get("name", ""))) for d in definitions]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
     def fn(self, /, **arguments: Any) -> Any:
-        """The function as a run calls it. A lazy result is read here: in the tool's own thread and time."""
+        """Call the function for a run. A lazy result is read here, in the tool's thread and within its timeout."""
         function: Callable[..., Any] = self.function
         value = function(**arguments)
         if inspect.isawaitable(value) or inspect.isasyncgen(value):
-            return adrained(value)
-        return load_rows(drained(value))
+            return aread_lazy(value)
+        return load_orm_objects(read_lazy(value))
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
-        """A decorated method is a tool of its instance."""
+        """Bind a decorated method to its instance."""
         if instance is None or not needs_instance(self.function):
             return self
         bound: Tool[..., R] = copy.copy(self)
@@ -154,22 +173,24 @@ class Tool(Generic[P, R]):
 
     @property
     def schema_digest(self) -> str:
-        return digest(shape_of(self.input_schema))
+        """Identifies the schema in stored runs. Descriptions are left out, since rewording changes no call."""
+        return digest(without_keyword(self.input_schema, "description"))
 
     @cached_property
     def wire_schema(self) -> Json:
-        """`input_schema` as the API is sent it, unless the tool is strict."""
+        """The form of `input_schema` that is sent to the API when the tool is not strict."""
         return with_wire_names(with_required_tags(with_nulls(self.input_schema)))
 
     def with_real_names(self, input: Json) -> Json:
-        """A call's input under the names of `input_schema`. Real names stay, so it is safe to do this twice."""
+        """Replace wire names in a call's input with the declared names. It is safe to do this twice."""
         if not self._real_names:
             return input
-        # If a model gives both names of one parameter, the made-up one stays, and `validate` refuses it.
+        # If a model gives both names of one parameter, the wire name stays, and `validate` refuses the input.
         renamed = {wire: real for wire, real in self._real_names.items() if real not in input}
         return {renamed.get(name, name): value for name, value in input.items()}
 
     def for_input(self, input: Json) -> "Tool[P, R]":
+        """This tool, or a copy with the effect `read` if `reads` says that this input only reads."""
         if not (self._reads and self._reads(self.with_real_names(input))):
             return self
         reading = copy.copy(self)
@@ -183,10 +204,10 @@ class Tool(Generic[P, R]):
         return {"name": self.name, **described, "input_schema": self.wire_schema, **self.extra}
 
     def validate(self, input: Json) -> dict[str, Any]:
-        """The function's arguments, as its own copy. Raises `InvalidArguments`."""
+        """Return the function's arguments as a copy that it may change. Raises `InvalidArguments`."""
         input = self.with_real_names(input)
-        if self._real_names and (twice := self._real_names.keys() & input.keys()):
-            raise InvalidArguments(f"{min(twice)} is {self._real_names[min(twice)]}; give it once")
+        if self._real_names and (repeated := self._real_names.keys() & input.keys()):
+            raise InvalidArguments(f"{min(repeated)} is {self._real_names[min(repeated)]}; give it once")
         if fixed := self._bound & input.keys():  # `**kwargs` would let them through.
             raise InvalidArguments(f"{min(fixed)}: Extra inputs are not permitted")
         arguments: dict[str, Any] = self._validator.validate(encode(input))
@@ -196,7 +217,10 @@ class Tool(Generic[P, R]):
         return arguments | {self._context_parameter: context()} if self._context_parameter else arguments
 
     def arguments_for(self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context) -> dict[str, Any]:
-        """For `approval` or `reconcile`: the arguments that it names, or all of them as one dict."""
+        """Choose the arguments for an `approval` or `reconcile` function.
+
+        It gets the arguments that it names. If its only parameter has another name, that gets all of them as a dict.
+        """
         arguments = self._defaults | arguments
         parameters = inspect.signature(helper).parameters
         wants_context = context_parameter(helper) or (self._context_parameter or "ctx")
@@ -214,11 +238,6 @@ class Tool(Generic[P, R]):
                     raise TypeError(f"{name!r} is not a parameter of {self.name}")
                 chosen[name] = arguments
         return chosen
-
-
-def shape_of(schema: Json) -> Json:
-    """A reworded description does not change what a call means."""
-    return map_schemas(schema, lambda node: {key: value for key, value in node.items() if key != "description"})
 
 
 def is_async(fn: Any) -> bool:
@@ -249,7 +268,7 @@ def as_tool(source: Any, **options: Any) -> Tool[..., Any]:
     if not (hasattr(source, "to_dict") and hasattr(source, "call")):
         return Tool(source, **options)
 
-    # The SDK's @beta_tool and @beta_async_tool objects, and its built-in tools.
+    # The source is from the SDK: a @beta_tool, a @beta_async_tool or a built-in tool.
     def execute(_: str, input: Json) -> Any:
         return source.call(input)
 

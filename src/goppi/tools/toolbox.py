@@ -1,4 +1,4 @@
-"""An agent's tools together: which of them are loaded, and which the request's limits allow to be strict."""
+"""All the tools of an agent: which are loaded or deferred, and which are strict."""
 
 import logging
 import re
@@ -12,15 +12,15 @@ from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.tool import Tool, as_tool
 
 log = logging.getLogger("goppi")
-MOST_DEFERRED = 10_000
-_SAMPLE_PAYS = 5
+MAX_DEFERRED = 10_000
+_HUGE_CATALOGUE_FACTOR = 5
 _RISK = {"irreversible": 0, "write": 1, "read": 2}
 # The API defines these tools, but leaves it to the client to run them.
 _RUN_BY_THE_CLIENT = re.compile(r"(bash|text_editor|memory|computer|browser|wait)(?P<family>_toolset)?_\d{8}")
 
 
 class Toolbox:
-    """Sorted by name, so that the cached prefix does not depend on the order of a list."""
+    """Keeps the tools sorted by name, so that the cached prefix does not depend on the order they were given in."""
 
     def __init__(self, sources: Iterable[Any]) -> None:
         sources = gather(sources)
@@ -41,35 +41,46 @@ class Toolbox:
             seen.add(name)
 
     def defer(self, most_loaded: int, pin: Collection[str]) -> None:
-        """Loaded first are the pinned tools, then those that were listed one by one and not in a toolset."""
+        """Choose the tools that the model must search for.
+
+        Pinned tools are always loaded. The remaining room goes first to tools that are not part of a toolset.
+        """
         if isinstance(pin, str) or not isinstance(pin, Collection):
             raise SetupError(f"pin={pin!r:.200}: give a list of tools' names")
         known = self.tools.keys() | {tool.get("name") for tool in self.server_tools}
-        if strangers := [name for name in pin if not isinstance(name, str) or name not in known]:
-            raise SetupError(f"pin=: {strangers[0]!r:.200} is not the name of one of this agent's tools")
+        if unknown := [name for name in pin if not isinstance(name, str) or name not in known]:
+            raise SetupError(f"pin=: {unknown[0]!r:.200} is not the name of one of this agent's tools")
         pinned = self.tools.keys() & pin
-        chosen = {name: tool.extra.get("defer_loading") for name, tool in self.tools.items()}
-        pinned |= {name for name, tool in self.tools.items() if chosen[name] is False}
-        pinned |= {name for name, tool in self.tools.items() if tool.is_built_in and not chosen[name]}
-        free = [name for name in self.tools if name not in pinned and not chosen[name]]
-        free.sort(key=lambda name: name not in self._listed)
-        self.deferred = {name for name in chosen if chosen[name] and name not in pinned}
+        self.deferred = set()
+        undecided = []
+        for name, tool in self.tools.items():
+            wants_deferral = tool.extra.get("defer_loading")
+            if name in pinned or wants_deferral is False or (tool.is_built_in and not wants_deferral):
+                pinned.add(name)
+            elif wants_deferral:
+                self.deferred.add(name)
+            else:
+                undecided.append(name)
+        undecided.sort(key=lambda name: name not in self._listed)
         room = max(0, most_loaded - len(pinned))
-        if len(free) > _SAMPLE_PAYS * most_loaded:  # A few picked by name from so many would hardly ever be needed.
-            listed = sum(name in self._listed for name in free)
+        if len(undecided) > _HUGE_CATALOGUE_FACTOR * most_loaded:
+            # The alphabetically first few of so many tools would rarely be needed, so they are not worth loading.
+            listed = sum(name in self._listed for name in undecided)
             room = listed if listed <= room else 0
-        self.deferred.update(free[room:])
-        if len(self.deferred) > MOST_DEFERRED:
-            raise SetupError(f"{len(self.deferred):,} tools would be deferred, and the API takes {MOST_DEFERRED:,}")
+        self.deferred.update(undecided[room:])
+        if len(self.deferred) > MAX_DEFERRED:
+            raise SetupError(f"{len(self.deferred):,} tools would be deferred, and the API takes {MAX_DEFERRED:,}")
 
     def definitions(self, *, tools: int, optional: float, unions: float) -> list[Json]:
-        """Strict places go to tools that ask for one, then by the harm a bad call can do, then to loaded ones."""
+        """The tool definitions for a request. The arguments are the model's limits for strict tools.
+
+        If not all can be strict, tools with `strict=True` come first, then riskier ones, then loaded ones.
+        """
         strict: dict[str, StrictSchema] = {}
-        relaxed = []
+        over_limit = []
         candidates = [tool for tool in self.tools.values() if tool.strict is not False and not tool.is_built_in]
-        for tool in sorted(
-            candidates, key=lambda tool: (not tool.strict, _RISK[tool.effect], tool.name in self.deferred)
-        ):
+        candidates.sort(key=lambda tool: (not tool.strict, _RISK[tool.effect], tool.name in self.deferred))
+        for tool in candidates:
             try:
                 if set(tool.extra.get("allowed_callers", ())) - {"direct"}:
                     raise NotStrict("code execution may call it")
@@ -80,28 +91,33 @@ class Toolbox:
                 continue
             if len(strict) < tools and form.optional <= optional and form.unions <= unions:
                 strict[tool.name] = form
-                optional, unions = optional - form.optional, unions - form.unions
+                optional -= form.optional
+                unions -= form.unions
             else:
-                relaxed.append(tool.name)
-        if relaxed:
-            names = ", ".join(relaxed[:20]) + (f" and {len(relaxed) - 20} more" if len(relaxed) > 20 else "")
+                over_limit.append(tool.name)
+        if over_limit:
+            names = ", ".join(over_limit[:20]) + (f" and {len(over_limit) - 20} more" if len(over_limit) > 20 else "")
             log.warning("Past the model's limits for strict tools, so validated only locally: %s", names)
         definitions = list(self.server_tools)
         for name, tool in sorted(self.tools.items(), key=lambda item: item[0] in self.deferred):
             definition = {key: value for key, value in tool.definition().items() if key != "defer_loading"}
-            definition |= {"input_schema": strict[name].schema, "strict": True} if name in strict else {}
-            definitions.append(definition | {"defer_loading": True} if name in self.deferred else definition)
+            if name in strict:
+                definition |= {"input_schema": strict[name].schema, "strict": True}
+            if name in self.deferred:
+                definition["defer_loading"] = True
+            definitions.append(definition)
         return definitions
 
 
 def gather(sources: Iterable[Any]) -> list[Any]:
-    """Tools, server tools and lists of them, checked. A toolset that must connect first is left as it is."""
+    """Check what was given as `tools=`, and turn functions into tools. A toolset that must connect is left as it is."""
     if isinstance(sources, str | dict) or not isinstance(sources, Iterable):
         raise SetupError(f"tools= takes a list of tools, not {sources!r:.100}")
-    return [sources] if _connects(sources) else [_gathered(source) for source in sources]
+    return [sources] if _connects(sources) else [_gather_one(source) for source in sources]
 
 
 def connecting(gathered: list[Any]) -> list[Any]:
+    """The toolsets, at any depth, that must connect to a server before they can list their tools."""
     nested = [toolset for source in gathered if isinstance(source, list) for toolset in connecting(source)]
     return [*filter(_connects, gathered), *nested]
 
@@ -114,11 +130,11 @@ def _connects(source: object) -> bool:
     return getattr(source, "connects", False) is True
 
 
-def _gathered(source: Any) -> Any:
+def _gather_one(source: Any) -> Any:
     if isinstance(source, dict):
         _check_server_tool(source)
         return source
-    if isinstance(source, Iterable):  # A toolset.
+    if isinstance(source, Iterable):  # It is a toolset or a list.
         return source if _connects(source) else gather(source)
     tool = as_tool(source)
     if needs_instance(tool.function):

@@ -1,4 +1,4 @@
-"""Checks a model's JSON against a type or a schema, with errors that the model can act on."""
+"""Validates the model's JSON against a type or a schema. The errors are written for the model to act on."""
 
 import sys
 import typing
@@ -17,8 +17,8 @@ from goppi.tools.context import InvalidArguments
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-_MOST_PROBLEMS = 10
-_LONGEST_PROBLEM = 300
+_MAX_PROBLEMS = 10
+_MAX_PROBLEM_LENGTH = 300
 _Type = Literal["string", "integer", "number", "boolean", "array", "object", "null"]
 _Draft = Literal["http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema"]
 _Count = Annotated[int, Meta(ge=0)]
@@ -29,11 +29,13 @@ class NoJsonForm(Exception):
 
 
 def _invalid(problems: list[tuple[Any, str]]) -> InvalidArguments:
-    lines = [f"{'.'.join(map(str, path))}: {text}".removeprefix(": ")[:_LONGEST_PROBLEM] for path, text in problems]
-    return InvalidArguments("; ".join(lines[:_MOST_PROBLEMS]))
+    lines = [f"{'.'.join(map(str, path))}: {text}".removeprefix(": ")[:_MAX_PROBLEM_LENGTH] for path, text in problems]
+    return InvalidArguments("; ".join(lines[:_MAX_PROBLEMS]))
 
 
 class SchemaValidator:
+    """Validates against a JSON Schema. It imports `jsonschema` on first use, because that import is slow."""
+
     def __init__(self, schema: Json) -> None:
         self.schema = schema
 
@@ -46,7 +48,7 @@ class SchemaValidator:
         # Without a registry of our own, a remote `$ref` would be fetched.
         return kind(self.schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
 
-    def check_schema(self, owner: str) -> None:
+    def check_schema(self, label: str) -> None:
         if is_surely_valid(self.schema):
             return
         import jsonschema
@@ -54,7 +56,7 @@ class SchemaValidator:
         try:
             self._validator.check_schema(self.schema)
         except jsonschema.SchemaError as error:
-            raise SetupError(f"{owner} has an invalid schema at {error.json_path}: {error.message}") from None
+            raise SetupError(f"{label} has an invalid schema at {error.json_path}: {error.message}") from None
 
     def validate(self, data: bytes) -> Any:
         value = decode(data)
@@ -64,7 +66,7 @@ class SchemaValidator:
 
 
 class TypeValidator:
-    """Given the type's schema, it builds nothing until it is used."""
+    """Validates against a Python type. If it is given the type's schema, it builds nothing until first use."""
 
     def __init__(self, kind: Any, schema: Json | None = None) -> None:
         self._kind = kind
@@ -82,9 +84,9 @@ class TypeValidator:
         from pydantic_core import SchemaError
 
         try:
-            self._adapter.rebuild(raise_errors=True)  # Names what is undefined.
+            self._adapter.rebuild(raise_errors=True)  # Its error names any undefined type.
             return self._adapter.json_schema()
-        except SchemaError as error:  # Such as a pattern with a look-ahead.
+        except SchemaError as error:  # For example, a pattern has a look-ahead.
             raise NoJsonForm(str(error).splitlines()[-1].strip()) from None
         except (PydanticUserError, NameError, TypeError) as error:
             raise NoJsonForm(str(error).splitlines()[0].split(". ")[0]) from None
@@ -94,8 +96,8 @@ class TypeValidator:
             return self._adapter.validate_json(data, strict=True)
         except ValueError:
             pass
-        # Strict mode refuses some of what the schema allows (2.0 for an integer), and lax mode
-        # allows some of what it refuses (true for an integer). So the two must both agree.
+        # Strict mode refuses some input that the schema allows (2.0 for an integer). Lax mode allows some that
+        # the schema refuses (true for an integer). So the input must now pass both lax mode and the schema.
         from pydantic import ValidationError
 
         try:
@@ -106,7 +108,9 @@ class TypeValidator:
         return value
 
 
-class _Usual(Struct, forbid_unknown_fields=True, rename="camel"):
+class _CommonSchema(Struct, forbid_unknown_fields=True, rename="camel"):
+    """The keywords that most tool schemas use, each with the values that the metaschema allows for it."""
+
     draft: _Draft | UnsetType = field(default=UNSET, name="$schema")
     type: _Type | Annotated[list[_Type], Meta(min_length=1)] = "object"
     title: str = ""
@@ -114,11 +118,11 @@ class _Usual(Struct, forbid_unknown_fields=True, rename="camel"):
     format: str = ""
     default: Any = None
     enum: Annotated[list[str], Meta(min_length=1)] = []
-    properties: "dict[str, _Usual]" = {}
+    properties: "dict[str, _CommonSchema]" = {}
     required: list[str] = []
-    additional_properties: "bool | _Usual" = True
-    items: "bool | _Usual" = True
-    any_of: "Annotated[list[_Usual], Meta(min_length=1)]" = []
+    additional_properties: "bool | _CommonSchema" = True
+    items: "bool | _CommonSchema" = True
+    any_of: "Annotated[list[_CommonSchema], Meta(min_length=1)]" = []
     minimum: float = 0
     maximum: float = 0
     min_length: _Count = 0
@@ -133,33 +137,38 @@ class _Usual(Struct, forbid_unknown_fields=True, rename="camel"):
 
 
 def is_surely_valid(schema: Json) -> bool:
-    """False says only that the metaschema has to be asked."""
+    """A fast check for common schemas. False only means that the schema needs the full check.
+
+    The full check, against the metaschema, takes milliseconds for each tool.
+    """
     try:
-        msgspec.convert(schema, _Usual)
-        return bool(decode(encode(schema)) == schema)  # `convert` takes a tuple or a set for a list.
+        msgspec.convert(schema, _CommonSchema)
+        return bool(decode(encode(schema)) == schema)  # `convert` also accepts a tuple or a set as a list.
     except (msgspec.MsgspecError, ValueError, TypeError, RecursionError):
         return False
 
 
 def with_usable_typeddicts(hint: Any) -> Any:
-    return hint if sys.version_info >= (3, 12) else _replace(hint, {})
+    """Pydantic refuses `typing.TypedDict` before Python 3.12, so replace each with one from `typing_extensions`."""
+    return hint if sys.version_info >= (3, 12) else _replace_typeddicts(hint, {})
 
 
-def _replace(hint: Any, twins: dict[type, Any]) -> Any:
+def _replace_typeddicts(hint: Any, copies: dict[type, Any]) -> Any:
     if typing.is_typeddict(hint):
-        if hint not in twins:
-            # Registered before its fields are read, since they may refer back to it.
-            twin = twins[hint] = cast(Any, typing_extensions.TypedDict)(hint.__name__, {})
+        if hint not in copies:
+            # Register the copy before reading the fields, since they may refer back to it.
+            copy = cast(Any, typing_extensions.TypedDict)(hint.__name__, {})
+            copies[hint] = copy
             fields = typing.get_type_hints(hint, include_extras=True)
-            twin.__annotations__ = {name: _replace(field, twins) for name, field in fields.items()}
+            copy.__annotations__ = {name: _replace_typeddicts(field, copies) for name, field in fields.items()}
             for name in ("__doc__", "__module__", "__required_keys__", "__optional_keys__", "__pydantic_config__"):
                 if hasattr(hint, name):
-                    setattr(twin, name, getattr(hint, name))
-        return twins[hint]
+                    setattr(copy, name, getattr(hint, name))
+        return copies[hint]
     if typing.get_origin(hint) is None:
         return hint
     old = getattr(hint, "__args__", ())
-    if (new := tuple(_replace(argument, twins) for argument in old)) == old:
+    if (new := tuple(_replace_typeddicts(argument, copies) for argument in old)) == old:
         return hint
     if isinstance(hint, UnionType):
         return cast(Any, typing.Union)[new]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """Each loads on first use: `mcp` is an extra, and slow to import."""
+        """Import each toolset on first use, so that a program pays only for those that it needs."""
         if name not in __all__:
             raise AttributeError(f"module 'goppi.toolsets' has no attribute {name!r}")
         return getattr(import_module(f"goppi.toolsets.{name.lower()}"), name)

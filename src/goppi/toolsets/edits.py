@@ -1,4 +1,7 @@
-"""Reading and changing text files, so that a change is whole or absent and touches only what it names."""
+"""Reads and changes text files for `Files` and `Memory`. A change is atomic, and leaves the rest of the file as it is.
+
+A parameter named `exact` is a file's text with its byte-order mark (BOM) and its original line endings.
+"""
 
 import fcntl
 import os
@@ -18,8 +21,8 @@ _NEWLINE = re.compile(r"\r\n|\r|\n")
 
 
 @contextmanager
-def explained(path: str) -> Iterator[None]:
-    """Errors in one line that names the model's path and not this machine's."""
+def as_tool_errors(path: str) -> Iterator[None]:
+    """Turn file errors into a one-line `ToolError` that shows the path as the model gave it, not the real path."""
     try:
         yield
     except OSError as error:
@@ -30,7 +33,7 @@ def explained(path: str) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One change at a time among threads and processes, so that none undoes another's."""
+    """Allow one change at a time across threads and processes, so that no change overwrites another."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -39,22 +42,22 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def open_file(path: Path, most_bytes: float = float("inf")) -> BinaryIO:
-    """Only a plain file: a pipe would never answer."""
+def open_file(path: Path, max_bytes: float = float("inf")) -> BinaryIO:
+    """Open a regular file. Anything else is refused, since reading a pipe could block for ever."""
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         raise OSError(0, "This is a folder" if stat.S_ISDIR(found.st_mode) else "This is not a plain file")
-    if found.st_size > most_bytes:
-        raise OSError(0, f"Its {found.st_size:,} bytes are over the limit of {most_bytes:,}")
+    if found.st_size > max_bytes:
+        raise OSError(0, f"Its {found.st_size:,} bytes are over the limit of {max_bytes:,}")
     # If this process uses the database, closing the file would drop its locks.
     if path.name.lower().removesuffix("-shm").endswith(DATABASE_SUFFIXES):
         raise OSError(0, "This is a database, not text")
     return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
 
 
-def read_exact(path: Path, most_bytes: int) -> str:
-    """With its BOM and line endings, for `replace`, `insert` and `rewrite` to keep."""
-    with open_file(path, most_bytes) as file:
+def read_exact(path: Path, max_bytes: int) -> str:
+    """Read the text with its BOM and line endings, so that `replace`, `insert` and `rewrite` can keep them."""
+    with open_file(path, max_bytes) as file:
         return file.read().decode()
 
 
@@ -66,7 +69,7 @@ def lines_of(exact: str) -> list[str]:
 def replace(exact: str, old: str, new: str, *, everywhere: bool = False) -> str:
     if not old:
         raise ToolError("Nothing was changed: the text to replace is empty.")
-    # The model saw plain line endings and composed letters, whatever the file has.
+    # The model was shown LF line endings and composed letters, even if the file has others.
     spellings = dict.fromkeys([old, composed(old), unicodedata.normalize("NFD", old)])
     newline = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
     pattern = re.compile("|".join(newline.join(map(re.escape, _NEWLINE.split(text))) for text in spellings))
@@ -89,7 +92,7 @@ def insert(exact: str, after_line: int, text: str) -> str:
         raise ToolError(f"Nothing was changed: the line to insert after must be from 0 to {count}.")
     starts = [int(exact.startswith(_BOM)), *(ending.end() for ending in _NEWLINE.finditer(exact))]
     text = text if text.endswith("\n") else text + "\n"
-    if after_line == len(starts):  # After a last line that has no ending.
+    if after_line == len(starts):  # The last line has no line ending.
         return exact + _with_endings_of(exact, "\n" + text)
     return exact[: starts[after_line]] + _with_endings_of(exact, text) + exact[starts[after_line] :]
 
@@ -104,16 +107,16 @@ def _with_endings_of(exact: str, text: str) -> str:
 
 
 def save(path: Path, exact: str) -> None:
-    """A reader, or a crash, finds the old file or the new one. Call it while `locked`."""
+    """Write atomically: a reader sees the old file or the new one, even after a crash. Call it inside `locked`."""
     data = exact.encode()
     before = path.stat() if path.exists() else None
-    # Replacing a file needs no right to write it, so look.
+    # A rename succeeds even if the old file is read-only, so check that here.
     if before and not (before.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise OSError(0, "The file is read-only")
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".goppi-{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".goppi-{os.urandom(8).hex()}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if before else 0o666), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if before else 0o666), "wb") as file:
             file.write(data)
             file.flush()
             if before:
@@ -121,6 +124,6 @@ def save(path: Path, exact: str) -> None:
                     os.fchown(file.fileno(), before.st_uid, before.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What a model may see of a folder: nothing outside it, and none of its secrets."""
+"""Limits what the model can reach through a folder: nothing outside it, and no secrets inside it."""
 
 import fnmatch
 import os
@@ -16,7 +16,7 @@ from goppi.tools.context import ToolError
 _SETTINGS_SUFFIXES = ("json", "yaml", "yml", "toml", "ini", "cfg", "conf", "properties", "txt")
 _SECRET_STEMS = ("secret", "secrets", "credentials", "secrets[._-]*", "credentials[._-]*")
 _SECRET_STEMS_AT_THE_END = ("*[._-]secret", "*[._-]secrets", "*[._-]credentials")
-# Projects often keep a template of such a file, which holds no secret.
+# A template of one of these, such as `.env.example`, has no secret in it and is not hidden.
 _SETTINGS = (
     *(".env*", "*.env", ".dev.vars", "*.tfvars", "*.tfvars.json", "temporal.toml", "local.settings.json"),
     *(f"{stem}.{suffix}" for stem in (*_SECRET_STEMS, *_SECRET_STEMS_AT_THE_END) for suffix in _SETTINGS_SUFFIXES),
@@ -34,26 +34,27 @@ _LOGINS = (
     *(".netrc", ".npmrc", ".pypirc", ".git-credentials", ".htpasswd", "rclone.conf", "kaggle.json"),
     *(".pgpass", ".pg_service.conf", ".my.cnf", ".*_history"),
 )
-# Names of files and folders, in any case and at any depth.
+# These match the names of files and folders at any depth, ignoring case.
 HIDDEN = (*_SETTINGS, *_KEYS, *_LOGINS, ".goppi*")
 _TEMPLATE = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist)(\.(env|json|ya?ml|toml|ini|tfvars))?$")
 _BACKUP = re.compile(r"(~|\.(bak|backup|old|orig))$")
 _SOURCE_SUFFIXES = (".py", ".go", ".js", ".ts", ".tsx", ".java", ".kt", ".rs", ".rb", ".cs", ".php")
-# A model types a plain space or apostrophe where macOS, for one, saves these in the name of a screenshot.
+# Names may have special spaces and apostrophes, as macOS screenshots do. The model types plain ones.
 _LOOKALIKES = str.maketrans(
     dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000], " ") | dict.fromkeys([0x2018, 0x2019], "'")
 )
-# They hold remotes' tokens, and hooks that would run whatever was written to them.
+# These contain the tokens of remotes, and hooks that would run any code written to them.
 VERSION_CONTROL = (".git", ".hg", ".svn")
 DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
-_BESIDE_A_STORE = re.compile(r"-(wal|shm|journal|holders)$")
+_NEVER_MATCHES = "(?!)"
+_STORE_FILE_SUFFIX = re.compile(r"-(wal|shm|journal|holders)$")
 
 
 def checked_root(folder: str | os.PathLike[str], toolset: str) -> Path:
     root = Path(folder).expanduser().resolve()
     if not root.is_dir():
         raise SetupError(f"{toolset}: {os.fspath(folder)!r} is not a folder")
-    if root == root.parent:  # With /proc, and so every process's variables.
+    if root == root.parent:  # It includes /proc, which exposes every process's environment.
         raise SetupError(f"{toolset}: the root folder is the whole machine; name another")
     return root
 
@@ -77,24 +78,26 @@ class Hidden:
                 return True
             if self._settings(spelling) and not (_TEMPLATE.search(spelling) or _is_source_folder(path)):
                 return True
-        return _is_store(_BESIDE_A_STORE.sub("", path))
+        return _is_store(_STORE_FILE_SUFFIX.sub("", path))
 
 
 def _any_of(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """A test for a name in lower case. It runs on every file, so all the endings share one quick search."""
-    starts, endings = ["(?!)"], []
+    """Build a test for a lower-case name. It runs on every file, so patterns that start with * share one search."""
+    starts = []
+    endings = []
     for pattern in patterns:
         pattern = as_typed(pattern).lower()
         if pattern.startswith("*"):
             endings.append(fnmatch.translate(pattern[1:]))
         else:
             starts.append(fnmatch.translate(pattern))
-    match, search = re.compile("|".join(starts)).match, re.compile("|".join(endings) or "(?!)").search
+    match = re.compile("|".join(starts) or _NEVER_MATCHES).match
+    search = re.compile("|".join(endings) or _NEVER_MATCHES).search
     return lambda name: bool(match(name) or search(name))
 
 
 def _is_source_folder(path: str) -> bool:
-    """`secrets` and `credentials` are also common names for a package of a program."""
+    """`secrets` and `credentials` are also common names for a package of source code."""
     if os.path.basename(path).lower() in ("secrets", "credentials"):
         with suppress(OSError):
             return any(name.endswith(_SOURCE_SUFFIXES) for name in os.listdir(path))
@@ -102,14 +105,14 @@ def _is_source_folder(path: str) -> bool:
 
 
 def _is_store(path: str) -> bool:
-    # A store gets this folder when its first run starts, whatever it is called.
+    # A store gets this folder when its first run starts, whatever the store's name is.
     if os.access(f"{path}-holders", os.F_OK) and os.path.isfile(path):
         return True
     named = os.path.expanduser(os.environ.get("GOPPI_STORE", ""))
     if os.path.basename(path) == os.path.basename(named) and path == os.path.realpath(named):
         return True
-    if path.lower().endswith(DATABASE_SUFFIXES) and os.path.isfile(path):  # Perhaps a copy of one.
-        # Through SQLite: to open and close the file ourselves would drop this process's locks on it.
+    if path.lower().endswith(DATABASE_SUFFIXES) and os.path.isfile(path):  # It may be a copy of a store.
+        # Read it through SQLite. Opening and closing the file ourselves would drop this process's locks on it.
         address = f"{Path(path).as_uri()}?mode=ro&immutable=1"
         with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as db:
             return bool(db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID)
@@ -117,15 +120,17 @@ def _is_store(path: str) -> bool:
 
 
 def hidden_paths(folder: str | os.PathLike[str], names: Iterable[str] = HIDDEN) -> list[Path]:
-    """The hidden files and folders under `folder` now, as real paths, for a sandbox to cover.
+    """The hidden files and folders that are under `folder` now, as real paths, for a sandbox to cover.
 
-    What is inside a listed folder is left out, and so are links, which hold nothing themselves.
-    A folder that cannot be listed may hold anything, so it counts as hidden.
+    The contents of a hidden folder are left out. So are links, which have no content of their own.
+    A folder that cannot be listed may contain anything, so it counts as hidden.
     """
-    hides, found, waiting = Hidden(names), [], [os.path.realpath(folder)]
-    while waiting:
+    hides = Hidden(names)
+    found = []
+    to_visit = [os.path.realpath(folder)]
+    while to_visit:
         try:
-            entries = _entries(current := waiting.pop())
+            entries = _entries(current := to_visit.pop())
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
@@ -137,7 +142,7 @@ def hidden_paths(folder: str | os.PathLike[str], names: Iterable[str] = HIDDEN) 
             if hides(entry.path):
                 found.append(Path(entry.path))
             elif entry.is_dir():
-                waiting.append(entry.path)
+                to_visit.append(entry.path)
     return sorted(found)
 
 
@@ -157,13 +162,15 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 class Folder:
-    """Turns a model's paths into real ones. With `links`, a link may lead elsewhere in the folder."""
+    """Turns the model's paths into real ones. If `links` is true, it follows links that stay inside the folder."""
 
     def __init__(self, root: Path, hides: Callable[[str], bool], *, links: bool) -> None:
-        self.root, self._hides, self._links = root, hides, links
+        self.root = root
+        self._hides = hides
+        self._links = links
 
     def resolve(self, path: str) -> Path:
-        """Raises `ToolError`, in the same words whether or not the forbidden file exists."""
+        """Raises `ToolError` for a forbidden path. The message does not reveal whether the file exists."""
         if len(path) > 1024 or re.search(r"[\x00-\x1f\x7f]", path):
             raise ToolError("A path has at most 1,024 characters, and no control characters.")
         asked = Path(os.path.normpath(self.root / path))
@@ -171,11 +178,11 @@ class Folder:
             asked = self._as_saved(asked)
         real = Path(os.path.realpath(asked))
         # After a loop of links, `realpath` leaves the rest of a path unresolved.
-        if not real.is_relative_to(self.root) or any(map(os.path.islink, self._steps(real))):
+        if not real.is_relative_to(self.root) or any(map(os.path.islink, self._with_parents(real))):
             raise ToolError(f"{path} leads outside the folder.")
         if real != asked and not self._links:
             raise ToolError(f"{path} goes through a link, which is not followed.")
-        if any(self._hides(str(step)) for step in {*self._steps(asked), *self._steps(real)}):
+        if any(self._hides(str(part)) for part in {*self._with_parents(asked), *self._with_parents(real)}):
             raise ToolError(f"{path} is hidden: it cannot be read or changed.")
         return real
 
@@ -183,7 +190,7 @@ class Folder:
         return composed(os.fspath(path)[len(str(self.root)) :].lstrip("/")) or "."
 
     def entries(self, folder: str | Path) -> Iterator[os.DirEntry[str]]:
-        """The files and folders that `resolve` allows, by name."""
+        """The files and folders that `resolve` allows, sorted by name."""
         for entry in _entries(folder):
             with suppress(ToolError, OSError):
                 if entry.is_symlink():
@@ -191,23 +198,25 @@ class Folder:
                 if (entry.is_file() or entry.is_dir()) and not self._hides(entry.path):
                     yield entry
 
-    def walk(self, folder: Path, enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
-        """Files at any depth, those of a folder before its subfolders'. Linked folders are not entered."""
-        waiting = [str(folder)]
-        while waiting:
-            below = []
+    def walk(self, folder: Path, should_enter: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
+        """Yield files at any depth, a folder's own before those of its subfolders. Linked folders are skipped."""
+        to_visit = [str(folder)]
+        while to_visit:
+            subfolders = []
             with suppress(OSError):
-                for entry in self.entries(waiting.pop()):
+                for entry in self.entries(to_visit.pop()):
                     if entry.is_file():
                         yield entry
-                    elif not entry.is_symlink() and enters(entry):
-                        below.append(entry.path)
-            waiting += reversed(below)
+                    elif not entry.is_symlink() and should_enter(entry):
+                        subfolders.append(entry.path)
+            to_visit += reversed(subfolders)
 
-    def _steps(self, path: Path) -> list[Path]:
-        return [step for step in (path, *path.parents) if self.root in step.parents]
+    def _with_parents(self, path: Path) -> list[Path]:
+        """The path and its parents, up to but not including the root."""
+        return [part for part in (path, *path.parents) if self.root in part.parents]
 
     def _as_saved(self, path: Path) -> Path:
+        """The path with each name spelled as it is on disk."""
         saved = self.root
         for part in path.relative_to(self.root).parts:
             saved /= part if os.path.lexists(saved / part) else self._lookalike(saved, part)

@@ -1,4 +1,7 @@
-"""The tools of an MCP server, as a toolset."""
+"""`MCP`: the tools of an MCP server, as a toolset.
+
+The `mcp` package is optional and takes a second to import. So the modules that use it load on first use.
+"""
 
 import os
 import re
@@ -17,18 +20,18 @@ if TYPE_CHECKING:
 
     from goppi.toolsets.mcp.connection import Link
 
-LEGAL_PREFIX = re.compile(r"[a-zA-Z0-9_-]{0,32}")
+_LEGAL_PREFIX = re.compile(r"[a-zA-Z0-9_-]{0,32}")
 
 
 class MCP:
     """A server that is started with `command`, or reached at `url` by streamable HTTP. It connects on first use.
 
     Args:
-        env: The server's variables. Of ours it inherits only a few, such as `PATH` and `HOME`.
-        only: The server's names of the tools to offer. By default, all.
-        effects: One effect for all tools, or effects by the server's names. The rest are `write`.
-        trust_hints: Take the effects that `effects` leaves open from the server's own annotations.
-        prefix: Put before each name, to keep two servers' tools apart.
+        env: The server's environment variables. It inherits only a few from this process, such as `PATH` and `HOME`.
+        only: The tools to offer, by their names on the server. By default, all are offered.
+        effects: One effect for all tools, or a dict by their names on the server. Any other tool is a `write`.
+        trust_hints: For tools that `effects` does not cover, take the effect from the server's annotations.
+        prefix: Text to put before each name, to keep two servers' tools apart.
         timeout: Seconds for one call.
         connect_timeout: Seconds to start or reach the server and list its tools.
     """
@@ -55,7 +58,7 @@ class MCP:
         check_address(command, url, env, cwd, headers)
         if isinstance(only, str):
             raise SetupError(f"MCP: only= takes a list of names, as in only=[{only!r}]")
-        if not LEGAL_PREFIX.fullmatch(prefix):
+        if not _LEGAL_PREFIX.fullmatch(prefix):
             raise SetupError(f"MCP: prefix={prefix!r} must be up to 32 ASCII letters, digits, _ and -")
         if not (timeout and timeout > 0 and connect_timeout and connect_timeout > 0):
             raise SetupError("MCP: timeout= and connect_timeout= are seconds, above zero")
@@ -65,11 +68,11 @@ class MCP:
             if effect not in get_args(Effect):
                 raise SetupError(f"MCP: the effect {effect!r} is not read, write or irreversible")
         self._only = None if only is None else set(only)
-        self._trust_hints, self._prefix = trust_hints, prefix
-        words = tuple(os.fspath(word) for word in command or ())
-        folder = os.path.abspath(os.path.expanduser(cwd or "."))  # A restart happens where the first start did.
+        self._trust_hints = trust_hints
+        self._prefix = prefix
+        folder = os.path.abspath(os.path.expanduser(cwd or "."))  # A restart must use the same folder.
         self._server = Server(
-            command=words,
+            command=tuple(os.fspath(word) for word in command or ()),
             url=url,
             env=dict(env or {}),
             cwd=folder,
@@ -79,13 +82,13 @@ class MCP:
         )
         self._link: Link | None = None
         self._tools: list[Tool[..., Any]] | None = None
-        self._listing = threading.Lock()
+        self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
         """Blocks until the tools are listed. The first list is kept, because a changed one would spoil the cache."""
-        from goppi.toolsets.mcp.connection import Link  # The `mcp` package takes a second to import.
+        from goppi.toolsets.mcp.connection import Link
 
-        with self._listing:
+        with self._lock:
             if self._tools is None:
                 self._link = self._link or Link(self._server)
                 try:
@@ -112,8 +115,9 @@ class MCP:
     def _choose_tools(self, link: "Link") -> list[Tool[..., Any]]:
         offered = {listed.name: listed for listed in link.list_tools()}
         # A misspelt name in `effects` would otherwise leave a dangerous tool without its approval.
-        if strangers := {*self._effects, *(self._only or ())} - offered.keys():
-            missing, names = ", ".join(sorted(strangers)), sorted(offered)[:50]
+        if unknown := {*self._effects, *(self._only or ())} - offered.keys():
+            missing = ", ".join(sorted(unknown))
+            names = sorted(offered)[:50]
             raise SetupError(f"The MCP server {self._server.label} has no tool {missing}; it has {names}")
         chosen = [listed for name, listed in offered.items() if self._only is None or name in self._only]
         return [self._make_tool(link, listed) for listed in chosen]
@@ -127,7 +131,7 @@ class MCP:
         effect = self._effects.get(listed.name, self._effect_of_all)
         idempotent = False
         if self._trust_hints and not effect:
-            effect, idempotent = _hinted(listed.annotations)
+            effect, idempotent = _effect_from_hints(listed.annotations)
         return ServerTool(
             call,
             listed.input_schema,
@@ -135,11 +139,11 @@ class MCP:
             description=listed.description or listed.title,
             effect=effect,
             idempotent=idempotent,
-            timeout=None,  # The link keeps the time: only it knows whether a call was sent.
+            timeout=None,  # The connection applies the timeout, because only it knows whether a call was sent.
         )
 
 
-def _hinted(hints: "mcp_types.ToolAnnotations | None") -> tuple[Effect, bool]:
+def _effect_from_hints(hints: "mcp_types.ToolAnnotations | None") -> tuple[Effect, bool]:
     """The effect, and whether it is idempotent. In the protocol, a tool is destructive unless it says otherwise."""
     if hints and hints.read_only_hint:
         return "read", False

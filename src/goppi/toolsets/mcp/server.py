@@ -20,7 +20,7 @@ class Server:
 
     @property
     def label(self) -> str:
-        """For messages. Arguments, paths and queries often hold tokens."""
+        """A name for messages. It omits arguments, paths and queries, which often contain tokens."""
         return urlsplit(self.url).netloc.rpartition("@")[2] if self.url else os.path.basename(self.command[0])
 
 
@@ -37,11 +37,12 @@ def check_address(
         raise SetupError('MCP: command= is a list of words, as in command=["uvx", "mcp-server-git"]')
     if url and (urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname):
         raise SetupError("MCP: url= must begin with http:// or https://, and name a host")
-    if headers if command else env or cwd:
+    if (command and headers) or (url and (env or cwd)):
         raise SetupError("MCP: env= and cwd= go with command=, and headers= with url=")
     for name, value in [*(env or {}).items(), *(headers or {}).items()]:
         if not isinstance(value, str):
             raise SetupError(f"MCP: the value of {name} must be text, not {type(value).__name__}")
     for name, value in (headers or {}).items():
-        if not (value.isascii() and value.isprintable() and value == value.strip()):  # httpx's error would quote it.
-            raise SetupError(f"MCP: the header {name} must be printable ASCII, with no space or line break round it")
+        # Check this here, because httpx's error would quote the value, which may be a token.
+        if not (value.isascii() and value.isprintable() and value == value.strip()):
+            raise SetupError(f"MCP: the header {name} must be printable ASCII, with no space or line break around it")

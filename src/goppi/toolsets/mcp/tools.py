@@ -1,4 +1,4 @@
-"""An MCP tool's name and schema, in a form that the API accepts. The server still checks its own rules."""
+"""Converts an MCP tool's name, schema and results to forms that the API accepts."""
 
 import base64
 import copy
@@ -11,12 +11,12 @@ import mcp_types as types
 from goppi.core.values import Json, digest, encode, text_block
 from goppi.tools.content import Document, Image
 from goppi.tools.context import ToolError
-from goppi.tools.schema import legal_name, map_schemas, with_wire_names
-from goppi.tools.tool import Tool, shape_of
+from goppi.tools.schema import describe_rules, legal_name, map_schemas, with_wire_names, without_keyword
+from goppi.tools.tool import Tool
 
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _ATTACHED = "(attached)"
-_SHORTEST_MEDIA = 64  # Characters of base64. Anything shorter could occur in other text by chance.
+_MIN_MEDIA_LENGTH = 64  # Shorter base64 text could occur in other text by chance.
 
 
 def tool_name(prefix: str, name: str) -> str:
@@ -24,26 +24,28 @@ def tool_name(prefix: str, name: str) -> str:
 
 
 class ServerTool(Tool[..., Any]):
-    """The server judges its own formats and patterns. It is often more lenient than they say, as Notion is with ids."""
+    """An MCP tool. The model sees its `format` and `pattern` rules, but only the server checks them.
+
+    Servers often accept more than those rules say, as Notion does for ids.
+    """
 
     def __init__(self, fn: Callable[..., Any], listed_schema: Json, **options: Any) -> None:
         self._listed_schema = acceptable_schema(listed_schema)
-        super().__init__(fn, input_schema=map_schemas(self._listed_schema, _with_text_rules_as_advice), **options)
+        super().__init__(fn, input_schema=map_schemas(self._listed_schema, _describe_text_rules), **options)
 
     @property
     def schema_digest(self) -> str:
-        """With the formats and patterns, since a change to one may change what a waiting call means."""
-        return digest(shape_of(with_wire_names(self._listed_schema)))
+        """This includes formats and patterns, since a change to one may change what a pending call means."""
+        return digest(without_keyword(with_wire_names(self._listed_schema), "description"))
 
 
-def _with_text_rules_as_advice(node: Json) -> Json:
-    if rules := {key: node.pop(key) for key in ("format", "pattern") if key in node}:
-        node["description"] = f"{node.get('description', '')} {encode(rules).decode()}".lstrip()
+def _describe_text_rules(node: Json) -> Json:
+    describe_rules(node, {key: node.pop(key) for key in ("format", "pattern") if key in node})
     return node
 
 
-def mend_listing(result: Json) -> None:
-    """The `mcp` package refuses a whole list of tools for one sloppy schema, so this comes before it."""
+def fix_tool_list(result: Json) -> None:
+    """Fix a list of tools before the `mcp` package sees it. It would refuse the whole list for one bad schema."""
     for tool in result["tools"] if isinstance(result.get("tools"), list) else ():
         if isinstance(tool, dict):
             tool.pop("outputSchema", None)
@@ -52,30 +54,30 @@ def mend_listing(result: Json) -> None:
 
 def acceptable_schema(original: Json) -> Json:
     valid = _without_invalid_keywords(original)
-    valid = map_schemas(valid, lambda node: _without_lost_reference(node, valid))
+    valid = map_schemas(valid, lambda node: _without_broken_reference(node, valid))
     schema: Json = _flattened(valid, valid, ()) | {"type": "object"}
     schema.setdefault("properties", {})
     # Flattening may have moved what a reference points to.
-    return map_schemas(schema, lambda node: _without_lost_reference(node, schema))
+    return map_schemas(schema, lambda node: _without_broken_reference(node, schema))
 
 
 def _without_invalid_keywords(original: Json) -> Json:
-    """The API takes draft 2020-12 alone. Servers also send older drafts, and patterns that Python cannot read."""
+    """The API accepts only draft 2020-12. Servers also send older drafts, and patterns that Python cannot read."""
     from jsonschema import Draft202012Validator as Draft
 
     schema = copy.deepcopy({key: value for key, value in original.items() if key not in ("$schema", "$id")})
-    judge = Draft(Draft.META_SCHEMA, format_checker=Draft.FORMAT_CHECKER)
-    while error := next(judge.iter_errors(schema), None):
+    validator = Draft(Draft.META_SCHEMA, format_checker=Draft.FORMAT_CHECKER)
+    while error := next(validator.iter_errors(schema), None):
         path = list(error.absolute_path)
         while isinstance(path[-1], int):
             path.pop()
-        holder: Any = schema
+        parent: Any = schema
         for step in path[:-1]:
-            holder = holder[step]
-        if path[-2:-1] == ["properties"] and holder[path[-1]] != {}:
-            holder[path[-1]] = {}  # The parameter stays, and may be anything.
+            parent = parent[step]
+        if path[-2:-1] == ["properties"] and parent[path[-1]] != {}:
+            parent[path[-1]] = {}  # The parameter stays, and may be anything.
         else:
-            del holder[path[-1]]
+            del parent[path[-1]]
     return schema
 
 
@@ -91,14 +93,14 @@ def _target(reference: str, root: Json) -> Json | None:
     return found if isinstance(found, dict) else None
 
 
-def _without_lost_reference(node: Json, root: Json) -> Json:
+def _without_broken_reference(node: Json, root: Json) -> Json:
     if "$ref" in node and _target(node["$ref"], root) is None:
         del node["$ref"]
     return node
 
 
 def _flattened(node: Json, root: Json, followed: tuple[str, ...]) -> Json:
-    """The API refuses references and combinations at the top, so their parameters join in one object."""
+    """The API refuses references and combinations at the top, so merge their parameters into one object."""
     flat = {key: value for key, value in node.items() if key not in (*_COMBINATIONS, "$ref")}
     if (reference := node.get("$ref")) and reference not in followed:
         target = _without_invalid_keywords(_target(reference, root) or {})
@@ -111,27 +113,33 @@ def _flattened(node: Json, root: Json, followed: tuple[str, ...]) -> Json:
             for key, form in branch.get("properties", {}).items():
                 if form not in forms.setdefault(key, []):
                     forms[key].append(form)
-        joiner = "allOf" if kind == "allOf" else "anyOf"
-        joined = {key: found[0] if len(found) == 1 else {joiner: found} for key, found in forms.items()}
+        keyword = "allOf" if kind == "allOf" else "anyOf"
+        joined = {key: found[0] if len(found) == 1 else {keyword: found} for key, found in forms.items()}
         flat["properties"] = flat.get("properties", {}) | joined
-        needs = [branch.get("required", []) for branch in branches]
-        needed = [key for keys in needs for key in keys if kind == "allOf" or all(key in other for other in needs)]
-        flat["required"] = list(dict.fromkeys([*flat.get("required", ()), *needed]))
-        if kind != "allOf" and any(set(keys) - set(needed) for keys in needs):
-            choice = f"Give one of these sets of parameters: {encode(needs).decode()}"
+        required_sets = [branch.get("required", []) for branch in branches]
+        required = [
+            key
+            for keys in required_sets
+            for key in keys
+            if kind == "allOf" or all(key in other for other in required_sets)
+        ]
+        flat["required"] = list(dict.fromkeys([*flat.get("required", ()), *required]))
+        if kind != "allOf" and any(set(keys) - set(required) for keys in required_sets):
+            choice = f"Give one of these sets of parameters: {encode(required_sets).decode()}"
             flat["description"] = f"{flat.get('description', '')} {choice}".lstrip()
     return flat
 
 
 def read_result(result: types.CallToolResult) -> Any:
+    """Convert an MCP result to what a tool returns. An error result raises `ToolError`."""
     parts = [_part(block) for block in result.content]
     if (structured := result.structured_content) is not None:
         texts = [part for part in parts if isinstance(part, str)]
         if not _repeats(structured, texts) and not _repeats(structured, list(map(_as_json, result.content))):
             parts.append(json.dumps(structured, ensure_ascii=False, separators=(",", ":")))
-    # Servers repeat an image in their structured data, and often that data in a text block.
+    # Servers repeat an image's data in their structured content, and often again in a text block.
     for data in filter(None, map(_base64_of, result.content)):
-        if len(data) >= _SHORTEST_MEDIA:
+        if len(data) >= _MIN_MEDIA_LENGTH:
             parts = [part.replace(data, _ATTACHED) if isinstance(part, str) else part for part in parts]
     if result.is_error:
         message = "\n".join(part for part in parts if isinstance(part, str))
@@ -180,7 +188,7 @@ def _media(data: str, kind: str) -> str | Image | Document:
 
 
 def _repeats(structured: Any, texts: list[str]) -> bool:
-    """Most servers send their data twice, often with a wrapper such as `{"result": ...}` round one copy."""
+    """Whether the texts have the same data. Most servers send it twice, often once inside `{"result": ...}`."""
     values = [_parsed(text) for text in texts]
     wrapped = list(structured.values()) if isinstance(structured, dict) and len(structured) == 1 else []
     return bool(texts) and any(data in (texts, values, *texts, *values) for data in [structured, *wrapped])

@@ -1,4 +1,4 @@
-"""Each quick path gives just what the slow one does."""
+"""Each fast path gives the same result as the plain one."""
 
 import datetime
 import json
@@ -70,5 +70,5 @@ ODD = [1.5, datetime.date(2031, 5, 4), namedtuple("P", "x")(1), "\ud800", {"\ud8
 def test_rows_read_the_same_whatever_one_of_them_holds(odd, monkeypatch):
     rows = [{"note": "고객", "tags": ("a",)}, {"deep": [odd]}]
     quick = results.result_content(rows)
-    monkeypatch.setattr(results, "_is_ordinary", lambda _: False)
+    monkeypatch.setattr(results, "_is_plain", lambda _: False)
     assert quick == results.result_content(rows)
