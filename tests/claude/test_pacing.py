@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from goppi import Agent, Limits, Retries, RunError, tool, workflow
-from goppi.claude.rate_limits import Reading, pacer_for
+from goppi.claude.rate_limits import RateLimit, pacer_for
 from goppi.claude.transports import connect
 from goppi.testing import Clock, Fault, RateLimits, Reply, ScriptedModel, call
 from goppi.testing.rules import Refused
@@ -287,7 +287,7 @@ def test_a_server_that_names_no_limits_is_not_paced():
 @pytest.mark.parametrize("values", [("", ""), ("many", "1"), ("0", "0"), ("-5", "1"), ("1e3", "1"), ("9" * 400, "1")])
 def test_headers_that_make_no_sense_are_ignored(values):
     names = ("anthropic-ratelimit-requests-limit", "anthropic-ratelimit-requests-remaining")
-    assert Reading.of("requests", dict(zip(names, values, strict=True))) is None
+    assert RateLimit("requests").read(dict(zip(names, values, strict=True))) is None
 
 
 def test_the_stand_in_refuses_as_the_api_does():

@@ -1,7 +1,8 @@
-"""Holding requests back before the server would refuse them. One pacer serves an account and a model.
+"""Rate limits: what is left of each, and the pacer that delays requests before the server would refuse them.
 
-It only delays: whether to try again is decided elsewhere. Any thread and any event loop may use it, and none of them
-waits for another, since each loop that has a request in the queue keeps a timer of its own.
+There is one pacer for each account and model. It only delays; `Retries` decides whether to send a request again.
+Any thread and any event loop may use it. No loop depends on another, because each loop with a request in the queue
+keeps its own timer.
 """
 
 import asyncio
@@ -14,285 +15,346 @@ import threading
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
 from goppi.claude.prices import read_usage
 from goppi.claude.stream import Reader
 
-_TRUSTED = 0.98  # Of a stated rate: requests do not arrive as evenly as they leave.
+_USED_SHARE_OF_RATE = 0.98  # Requests do not arrive as evenly as they leave, so we stay a little below the limit.
 _HEADROOM_SECONDS = 0.25
-_TOKENS_ROUNDED_BY = 500
-# Refusals that recur mean that others share the limit: give up a tenth of it for each, and win that back slowly.
-_KEPT_SHARE, _LEAST_SHARE, _REGAINED_SHARE = 0.9, 0.05, 0.001
+_TOKEN_ROUNDING_ERROR = 500  # The headers round token counts to the nearest thousand.
+
+# Repeated refusals mean that other processes share the limit. Each one cuts our share by a tenth, and each accepted
+# request wins a little of it back.
+_SHARE_AFTER_REFUSAL = 0.9
+_SHARE_REGAINED = 0.001
+_SMALLEST_SHARE = 0.05
+
+# A refusal comes back sooner than a reply. So only the first few requests of a burst go at once, and the rest follow
+# at a growing rate. The first 429 then stops the burst while most of it is still unsent. Rates are requests a second.
+_BURST_AT_ONCE = 8
+_BURST_RATE_GROWTH = 0.5
+_BURST_RATE_AT_FIRST = 10  # This applies until the server has accepted a request.
+_LOWEST_TIER_RATE = 4_000 / 60
+
+_CAUTIOUS_SECONDS = 60  # What refusals have taught is kept for this long after a pause.
+_WEIGHT_OF_PAST = 0.95
+_MOST_PACERS = 1_000
 
 
-@dataclass(slots=True)
-class Bucket:
-    """It fills at `rate` a second, up to `capacity`, and may go into debt."""
+@dataclass(slots=True, kw_only=True)
+class _Bucket:
+    """A token bucket. It fills at `rate` a second up to `capacity`, and its level may fall below zero."""
 
     rate: float
     capacity: float
     level: float
-    at: float
+    updated_at: float
 
-    def add(self, amount: float, now: float) -> None:
-        self.level = min(self.capacity, self._level(now) + amount)
-        self.at = max(self.at, now)
+    def refill(self, now: float) -> None:
+        if now > self.updated_at:
+            level = self.level + self.rate * (now - self.updated_at)
+            self.level = level if level < self.capacity else self.capacity
+            self.updated_at = now
 
-    def wait(self, amount: float, now: float) -> float:
-        """Seconds until it holds `amount`, or is full."""
-        return max(0, min(amount, self.capacity) - self._level(now)) / self.rate
+    def take(self, amount: float, now: float) -> None:
+        """A negative amount is given back."""
+        self.refill(now)
+        self.level = min(self.capacity, self.level - amount)
 
-    def _level(self, now: float) -> float:
-        return min(self.capacity, self.level + self.rate * max(0, now - self.at))
+    def seconds_until(self, amount: float, now: float) -> float:
+        """The time until the bucket has `amount` in it, or is full."""
+        self.refill(now)
+        if amount <= self.level:
+            return 0
+        return (min(amount, self.capacity) - self.level) / self.rate
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    limit: int  # For a minute.
+class Reading(NamedTuple):
+    """What the headers of one response say about one limit."""
+
+    per_minute: int
     remaining: int
 
-    @classmethod
-    def of(cls, name: str, headers: Mapping[str, str]) -> Self | None:
+
+class RateLimit:
+    """What is left of one limit, going by the server's headers and by all that we have sent since."""
+
+    def __init__(self, name: str) -> None:
+        self.taken = 0.0  # The total so far, including what was sent before the limit was known.
+        self.bucket: _Bucket | None = None  # It is None until a response has stated the limit.
+        self._second_bucket: _Bucket | None = None  # Some servers enforce a limit by the second, which no header shows.
+        self._share = 1.0
+        self._rounding_error = 0 if name == "requests" else _TOKEN_ROUNDING_ERROR
+        self._limit_header = f"anthropic-ratelimit-{name}-limit"
+        self._remaining_header = f"anthropic-ratelimit-{name}-remaining"
+
+    def read(self, headers: Mapping[str, str]) -> Reading | None:
+        """None if the headers are missing or make no sense."""
         try:
-            limit, remaining = (int(headers[f"anthropic-ratelimit-{name}-{part}"]) for part in ("limit", "remaining"))
+            per_minute = int(headers[self._limit_header])
+            remaining = int(headers[self._remaining_header])
         except (KeyError, ValueError):
             return None
-        return cls(limit, max(0, min(remaining, limit))) if 0 < limit < 2**53 else None
+        return Reading(per_minute, max(0, min(remaining, per_minute))) if 0 < per_minute < 2**53 else None
 
-
-class Allowance:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.taken = 0.0  # So far, also from before the limit was known.
-        self.stated: Bucket | None = None
-        self._short: Bucket | None = None  # For a server that enforces by the second, which no header shows.
-        self._share = 1.0
-        self._rounding = 0 if name == "requests" else _TOKENS_ROUNDED_BY
-
-    def wait(self, amount: float, now: float) -> float:
-        if not self.stated:
+    def seconds_until(self, amount: float, now: float) -> float:
+        if not self.bucket:
             return 0
-        amount += self.stated.rate * _HEADROOM_SECONDS
-        return max(self.stated.wait(amount + self._rounding, now), self._short.wait(amount, now) if self._short else 0)
+        amount += self.bucket.rate * _HEADROOM_SECONDS
+        seconds = self.bucket.seconds_until(amount + self._rounding_error, now)
+        return max(seconds, self._second_bucket.seconds_until(amount, now)) if self._second_bucket else seconds
 
     def take(self, amount: float, now: float) -> None:
         self.taken += amount
-        for bucket in filter(None, (self.stated, self._short)):
-            bucket.add(-amount / self._share, now)
+        if self.bucket:
+            self.bucket.take(amount / self._share, now)
+        if self._second_bucket:
+            self._second_bucket.take(amount / self._share, now)
 
-    def learn(self, reading: Reading, cost: float, sent_at: float, taken_since: float, now: float) -> None:
-        """From the response to a request that cost `cost`. Others may share the limit, so the lower level stands."""
-        rate = reading.limit / 60 * _TRUSTED
-        # No header gives the largest burst, so it is the most that the bucket has been seen to hold.
-        capacity = min(reading.limit, max(rate, reading.remaining and reading.remaining + cost))
+    def learn(self, reading: Reading, *, amount: float, sent_at: float, taken_since: float, now: float) -> None:
+        """Update the bucket from the response to a request that used `amount`."""
+        rate = reading.per_minute / 60 * _USED_SHARE_OF_RATE
+        # No header gives the capacity, so we use the highest level that the server's bucket has been seen to have.
+        level_before = reading.remaining + amount if reading.remaining else 0
+        capacity = min(reading.per_minute, max(rate, level_before))
         level = reading.remaining + rate * (now - sent_at) - taken_since
-        if (known := self.stated) and known.rate == rate and known.capacity >= capacity:
-            known.add(0, now)
-            known.level = min(known.level, level)
+        if (bucket := self.bucket) and bucket.rate == rate and bucket.capacity >= capacity:
+            bucket.refill(now)
+            bucket.level = min(bucket.level, level)  # Other processes may share the limit, so the lower level wins.
         else:
-            self.stated = Bucket(rate, capacity, min(capacity, level), now)
+            self.bucket = _Bucket(rate=rate, capacity=capacity, level=min(capacity, level), updated_at=now)
 
-    def lacked(self, amount: float, reading: Reading | None) -> bool:
-        return reading is not None and reading.remaining < amount + self._rounding
+    def explains_refusal(self, amount: float, headers: Mapping[str, str]) -> bool:
+        """Whether the headers of a 429 show that less than `amount` was left of this limit."""
+        reading = self.read(headers)
+        return reading is not None and reading.remaining < amount + self._rounding_error
 
     def forbid_bursts(self, now: float) -> None:
-        if self.stated:
-            self._short = Bucket(self.stated.rate, self.stated.rate, 0, now)
+        if self.bucket:
+            self._second_bucket = _Bucket(rate=self.bucket.rate, capacity=self.bucket.rate, level=0, updated_at=now)
 
     def slow_down(self) -> None:
-        self._share = max(_LEAST_SHARE, self._share * _KEPT_SHARE)
+        self._share = max(_SMALLEST_SHARE, self._share * _SHARE_AFTER_REFUSAL)
 
     def speed_up(self) -> None:
-        self._share = min(1, self._share + _REGAINED_SHARE)
+        self._share = min(1, self._share + _SHARE_REGAINED)
 
     def forget_refusals(self) -> None:
-        self._short, self._share = None, 1
+        self._second_bucket = None
+        self._share = 1
 
 
-# A refusal comes back sooner than a reply. So past its first few requests a burst is staggered, at a rate that grows
-# with each one, and the first 429 stops it with most of it unsent.
-_FIRST_FEW, _GROWTH = 8, 0.5
-_COLD_RATE, _LOWEST_TIER = 10, 4_000 / 60  # Requests a second.
-_WARY_SECONDS = 60  # For so long after a wait, what it taught is kept.
-_FADING = 0.95
-_MOST_PACERS = 1_000
+class _RecentRatio:
+    """The ratio of two sums in which older terms weigh less. The first two terms are a guess."""
+
+    def __init__(self, numerator: float, denominator: float) -> None:
+        self._numerator = numerator
+        self._denominator = denominator
+        self.ratio = numerator / denominator
+
+    def add(self, numerator: float, denominator: float) -> None:
+        self._numerator = self._numerator * _WEIGHT_OF_PAST + numerator
+        self._denominator = self._denominator * _WEIGHT_OF_PAST + denominator
+        self.ratio = self._numerator / max(1, self._denominator)
 
 
-class _Recent:
-    """The ratio of two sums in which older terms fade. It begins with a guess."""
-
-    def __init__(self, above: float, below: float) -> None:
-        self._above, self._below = above, below
-        self.ratio = above / below
-
-    def add(self, above: float, below: float) -> None:
-        self._above, self._below = self._above * _FADING + above, self._below * _FADING + below
-        self.ratio = self._above / max(1, self._below)
-
-
-class Ticket:
-    """Leave to send one request. Leaving the block settles it by what `reader` then holds."""
+class Permit:
+    """Permission to send one request. Send it inside `with permit:`, so that real counts replace the estimates."""
 
     def __init__(self, pacer: "Pacer", reader: Reader, input_tokens: int) -> None:
-        self._pacer, self.reader, self.input_tokens = pacer, reader, input_tokens
+        self._pacer = pacer
+        self.reader = reader
+        self.input_tokens = input_tokens
         self.granted_at = 0.0
-        self.charged: list[float] = []  # By allowance, as far as is known.
-        self.taken_before: list[float] = []
-        self.answered = False
+        self.has_response = False
+        # Once the permit is granted, each of these lists has one number for each of the pacer's limits.
+        self.amounts: list[float] = []  # What this request has taken.
+        self.taken_at_grant: list[float] = []  # What all requests had taken, including this one.
 
     def __enter__(self) -> None:
-        self.reader.on_start.append(lambda: self._pacer.settle(self, ended=False))
+        self.reader.on_start.append(lambda: self._pacer.correct(self, ended=False))
 
     def __exit__(self, *_: object) -> None:
-        self._pacer.settle(self, ended=True)
+        self._pacer.correct(self, ended=True)
+
+
+class _Waiter(NamedTuple):
+    rank: tuple[bool, float]
+    arrival: int  # It breaks ties, so that the later fields are never compared.
+    permit: Permit
+    granted: concurrent.futures.Future[None]
 
 
 class Pacer:
     def __init__(self) -> None:
-        self.is_needed = True  # Until the server has accepted a request and named no limit.
+        self.is_needed = True  # It turns false when the server accepts a request and states no limit.
         self._lock = threading.Lock()
-        self._allowances = [Allowance(name) for name in ("requests", "input-tokens", "output-tokens")]
-        self._first_rate: float = _COLD_RATE
-        self._stagger = Bucket(_COLD_RATE, _FIRST_FEW, _FIRST_FEW, 0)
-        self._held_until = self._wary_until = self._refused_at = 0.0
-        # Tokens counted for each one estimated, and tokens generated for each reply.
-        self._inputs, self._outputs = _Recent(10_000, 10_000), _Recent(300, 1)
-        self._queue: list[tuple[tuple[bool, float], int, Ticket, concurrent.futures.Future[None]]] = []
-        self._order = itertools.count()
+        self._limits = [RateLimit(name) for name in ("requests", "input-tokens", "output-tokens")]
+        self._first_burst_rate: float = _BURST_RATE_AT_FIRST
+        self._burst = _Bucket(rate=_BURST_RATE_AT_FIRST, capacity=_BURST_AT_ONCE, level=_BURST_AT_ONCE, updated_at=0)
+        self._paused_until = 0.0
+        self._cautious_until = 0.0
+        self._refused_at = 0.0
+        self._input_per_estimate = _RecentRatio(10_000, 10_000)
+        self._output_per_reply = _RecentRatio(300, 1)
+        self._queue: list[_Waiter] = []
+        self._arrivals = itertools.count()
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle | None] = {}
 
-    async def admit(self, reader: Reader, input_tokens: int, rank: tuple[bool, float]) -> Ticket:
-        """`input_tokens` leaves out cache reads. The lowest `rank` goes first: old runs, before their caches expire."""
-        ticket = Ticket(self, reader, input_tokens)
+    async def admit(self, reader: Reader, input_tokens: int, rank: tuple[bool, float]) -> Permit:
+        """Wait until the limits have room for one request. `input_tokens` leaves out cache reads.
+
+        The lowest `rank` goes first, so that older runs can go on before their caches expire.
+        """
+        permit = Permit(self, reader, input_tokens)
         with self._lock:
             now = time.monotonic()
             if not self._queue:
-                self._rest(now)
-                if self._wait(ticket, now) <= 0:
-                    self._grant(ticket, now)
-                    return ticket
+                self._end_burst(now)
+                amounts = self._estimates(permit)
+                if self._delay(amounts, now) <= 0:
+                    self._grant(permit, amounts, now)
+                    return permit
             granted: concurrent.futures.Future[None] = concurrent.futures.Future()
-            heapq.heappush(self._queue, (rank, next(self._order), ticket, granted))
+            heapq.heappush(
+                self._queue, _Waiter(rank=rank, arrival=next(self._arrivals), permit=permit, granted=granted)
+            )
             self._timers.setdefault(asyncio.get_running_loop(), None)
-        self._look()
+        self._serve_queue()
         try:
             await asyncio.wrap_future(granted)
         except BaseException:
             granted.cancel()
-            self.settle(ticket, ended=True)
+            self.correct(permit, ended=True)
             raise
-        return ticket
+        return permit
 
     def hold(self, seconds: float) -> None:
-        """The server is crowded: everyone waits, and then one goes ahead of the rest."""
+        """Delay every request, because the server is busy. Afterwards, one request goes ahead of the rest."""
         with self._lock:
             self.is_needed = True
-            jitter = random.uniform(0, min(seconds / 4, 1))  # Other processes were told the same.
-            self._held_until = max(self._held_until, time.monotonic() + seconds + jitter)
-            self._stagger = Bucket(self._first_rate, _FIRST_FEW, 1, self._held_until)
-            self._wary_until = self._held_until + _WARY_SECONDS
+            jitter = random.uniform(0, min(seconds / 4, 1))  # Other processes were told to wait just as long.
+            self._paused_until = max(self._paused_until, time.monotonic() + seconds + jitter)
+            self._cautious_until = self._paused_until + _CAUTIOUS_SECONDS
+            self._burst = _Bucket(
+                rate=self._first_burst_rate, capacity=_BURST_AT_ONCE, level=1, updated_at=self._paused_until
+            )
 
-    def settle(self, ticket: Ticket, *, ended: bool) -> None:
-        """Replace estimates by counts: the input's when the response begins, and the output's when it has ended."""
+    def correct(self, permit: Permit, *, ended: bool) -> None:
+        """Replace estimates with real counts: the input's when the response begins, and the output's when it ends."""
         with self._lock:
-            if ticket.charged:
-                self._settle(ticket, ended, time.monotonic())
+            if permit.amounts:
+                self._correct(permit, ended, time.monotonic())
             loops = list(self._timers)
         for loop in loops:
             try:
-                loop.call_soon_threadsafe(self._look)
-            except RuntimeError:  # It has closed.
+                loop.call_soon_threadsafe(self._serve_queue)
+            except RuntimeError:  # The loop has closed.
                 with self._lock:
                     self._timers.pop(loop, None)
 
-    def _settle(self, ticket: Ticket, ended: bool, now: float) -> None:
-        reader, costs = ticket.reader, self._counted(ticket, ended)
-        readings = [None if ticket.answered else Reading.of(each.name, reader.headers) for each in self._allowances]
-        for allowance, reading, cost, charged, before in zip(
-            self._allowances, readings, costs, ticket.charged, ticket.taken_before, strict=True
-        ):
-            since = allowance.taken - before - charged
-            allowance.take(cost - charged, now)
-            if reading:
-                allowance.learn(reading, cost, ticket.granted_at, since, now)
+    def _correct(self, permit: Permit, ended: bool, now: float) -> None:
+        reader = permit.reader
+        counts = self._real_counts(permit, ended)
+        for index, limit in enumerate(self._limits):
+            taken_since = limit.taken - permit.taken_at_grant[index]
+            if error := counts[index] - permit.amounts[index]:
+                limit.take(error, now)
+            if not permit.has_response and (reading := limit.read(reader.headers)):
+                limit.learn(reading, amount=counts[index], sent_at=permit.granted_at, taken_since=taken_since, now=now)
         if reader.status == 429:
-            self._refused(ticket, readings, now)
-        elif reader.message and not ticket.answered:
-            self._accepted(now)
-        ticket.charged, ticket.answered = costs, True
+            self._note_refusal(permit, now)
+        elif reader.message and not permit.has_response:
+            self._note_acceptance(now)
+        permit.amounts = counts
+        permit.has_response = True
 
-    def _counted(self, ticket: Ticket, ended: bool) -> list[float]:
-        """What the server has counted, which also improves the next estimates."""
-        if not (message := ticket.reader.message):
+    def _real_counts(self, permit: Permit, ended: bool) -> list[float]:
+        """What the server has counted toward each limit. A whole reply also improves the next estimates."""
+        if not (message := permit.reader.message):
             return [0, 0, 0]
-        parts = [read_usage(part) for part in message["usage"].get("iterations") or [message["usage"]]]
-        uncached, output = sum(part.prompt - part.cache_read for part in parts), sum(part.output for part in parts)
-        if ended and output and ticket.reader.is_whole:
-            self._outputs.add(output, 1)
-            self._inputs.add(uncached, ticket.input_tokens)
-        return [1, uncached, output if ended else ticket.charged[-1]]
+        uncached = 0
+        output = 0
+        for iteration in message["usage"].get("iterations") or [message["usage"]]:
+            usage = read_usage(iteration)
+            uncached += usage.input + usage.cache_write
+            output += usage.output
+        if not ended:
+            return [1, uncached, permit.amounts[-1]]
+        if output and permit.reader.is_whole:
+            self._output_per_reply.add(output, 1)
+            self._input_per_estimate.add(uncached, permit.input_tokens)
+        return [1, uncached, output]
 
-    def _accepted(self, now: float) -> None:
-        requests = self._allowances[0].stated
-        self._first_rate = max(_COLD_RATE, requests.rate) if requests else _LOWEST_TIER
-        self._stagger.rate = max(self._stagger.rate, self._first_rate)
-        self.is_needed = now < self._wary_until or any(allowance.stated for allowance in self._allowances)
-        for allowance in self._allowances:
-            allowance.speed_up()
+    def _note_acceptance(self, now: float) -> None:
+        requests = self._limits[0].bucket
+        self._first_burst_rate = max(_BURST_RATE_AT_FIRST, requests.rate) if requests else _LOWEST_TIER_RATE
+        self._burst.rate = max(self._burst.rate, self._first_burst_rate)
+        self.is_needed = now < self._cautious_until or any(limit.bucket for limit in self._limits)
+        for limit in self._limits:
+            limit.speed_up()
 
-    def _refused(self, ticket: Ticket, readings: list[Reading | None], now: float) -> None:
-        explained = any(map(Allowance.lacked, self._allowances, ticket.charged, readings))
-        again = 0 < self._refused_at < ticket.granted_at
+    def _note_refusal(self, permit: Permit, now: float) -> None:
+        is_explained = any(
+            limit.explains_refusal(amount, permit.reader.headers)
+            for limit, amount in zip(self._limits, permit.amounts, strict=True)
+        )
+        is_repeated = 0 < self._refused_at < permit.granted_at
         self._refused_at = now
-        for allowance in self._allowances:
-            if again:
-                allowance.slow_down()
-            if not explained:
-                allowance.forbid_bursts(now)
+        for limit in self._limits:
+            if is_repeated:
+                limit.slow_down()
+            if not is_explained:
+                limit.forbid_bursts(now)
 
-    def _look(self) -> None:
-        """Let go all that may go, whichever loop they are on, and set this loop's timer for the next."""
+    def _serve_queue(self) -> None:
+        """Grant every permit that is due, on any loop, and set this loop's timer for the next one."""
         loop = asyncio.get_running_loop()
         with self._lock:
             if timer := self._timers.get(loop):
                 timer.cancel()
             now = time.monotonic()
             while self._queue:
-                _, _, ticket, granted = self._queue[0]
-                if not granted.cancelled() and (wait := self._wait(ticket, now)) > 0:
-                    self._timers[loop] = loop.call_later(wait, self._look)
+                waiter = self._queue[0]
+                amounts = self._estimates(waiter.permit)
+                if not waiter.granted.cancelled() and (delay := self._delay(amounts, now)) > 0:
+                    self._timers[loop] = loop.call_later(delay, self._serve_queue)
                     return
                 heapq.heappop(self._queue)
-                if granted.set_running_or_notify_cancel():
-                    self._grant(ticket, now)
-                    self._stagger.rate += _GROWTH
-                    granted.set_result(None)
+                if waiter.granted.set_running_or_notify_cancel():
+                    self._grant(waiter.permit, amounts, now)
+                    self._burst.rate += _BURST_RATE_GROWTH
+                    waiter.granted.set_result(None)
             self._timers.clear()
 
-    def _rest(self, now: float) -> None:
-        """With nobody waiting, the next burst starts afresh."""
-        self._stagger.rate = self._first_rate
-        if now > self._wary_until:
+    def _end_burst(self, now: float) -> None:
+        """Nothing is in the queue, so the next burst starts slowly again."""
+        self._burst.rate = self._first_burst_rate
+        if self._refused_at and now > self._cautious_until:
             self._refused_at = 0
-            for allowance in self._allowances:
-                allowance.forget_refusals()
+            for limit in self._limits:
+                limit.forget_refusals()
 
-    def _costs(self, ticket: Ticket) -> list[float]:
-        return [1, ticket.input_tokens * self._inputs.ratio, self._outputs.ratio]
+    def _estimates(self, permit: Permit) -> list[float]:
+        return [1, permit.input_tokens * self._input_per_estimate.ratio, self._output_per_reply.ratio]
 
-    def _wait(self, ticket: Ticket, now: float) -> float:
+    def _delay(self, amounts: list[float], now: float) -> float:
         if not self.is_needed:
             return 0
-        waits = (each.wait(cost, now) for each, cost in zip(self._allowances, self._costs(ticket), strict=True))
-        return max(self._held_until - now, self._stagger.wait(1, now), *waits)
+        delay = max(self._paused_until - now, self._burst.seconds_until(1, now))
+        for limit, amount in zip(self._limits, amounts, strict=True):
+            delay = max(delay, limit.seconds_until(amount, now))
+        return delay
 
-    def _grant(self, ticket: Ticket, now: float) -> None:
-        ticket.granted_at, ticket.charged = now, self._costs(ticket)
-        ticket.taken_before = [allowance.taken for allowance in self._allowances]
-        self._stagger.add(-self.is_needed, now)
-        for allowance, cost in zip(self._allowances, ticket.charged, strict=True):
-            allowance.take(cost, now)
+    def _grant(self, permit: Permit, amounts: list[float], now: float) -> None:
+        permit.granted_at = now
+        permit.amounts = amounts
+        if self.is_needed:
+            self._burst.take(1, now)
+        for limit, amount in zip(self._limits, amounts, strict=True):
+            limit.take(amount, now)
+            permit.taken_at_grant.append(limit.taken)
 
 
 _pacers: dict[tuple[Hashable, str], Pacer] = {}
