@@ -1,1 +1,1 @@
-"""The Messages API: requests, streams, failures, models, prices and transports."""
+"""The Messages API: requests, streams, errors, models, prices, rate limits, repairs and transports."""

@@ -1,4 +1,4 @@
-"""Why a request gave no reply, and whether and when to send it again."""
+"""The API's errors: why a request gave no reply, and whether and when to retry it."""
 
 import json
 import math
@@ -29,7 +29,7 @@ _PERMANENT_TYPES = set(_TYPES_BY_STATUS.values()) - {"rate_limit_error"}
 # An error inside a stream has no HTTP status of its own. These are the statuses that Bedrock's names stand for.
 _BEDROCK_STATUSES = {"validationException": 400, "accessDeniedException": 403, "throttlingException": 429}
 _BEDROCK_PREFIX = "The model returned the following errors: "
-# Where a gateway quotes the JSON of the server behind it: as the whole message, or after LiteLLM's prefix.
+# A gateway may quote the JSON of the server behind it, either as the whole message or after LiteLLM's prefix.
 _QUOTED_JSON = re.compile(r"(litellm\.[^{\[]{0,200})?(?=[{\[])")
 _DEEPEST_WRAPPING = 8
 _TOO_LONG_CODES = {"request_too_large", "context_length_exceeded", "exceed_context_size_error"}
@@ -46,13 +46,13 @@ _TOO_LONG = re.compile("|".join(_TOO_LONG_WORDS), re.IGNORECASE)
 _ABOUT_ONE_PART = re.compile(r"(messages|tools|system)[.\[]\d")
 _IN_CREDENTIALS = string.ascii_letters + string.digits + "-_.~+/="
 _LONGEST_DELAY = 15
-_LONGEST_RETRY_AFTER = 600  # Past this a run fails, and can be resumed, rather than seem to hang.
+_LONGEST_RETRY_AFTER = 600  # A longer wait would look like a hang, so the run fails and can be resumed later.
 _FEWEST_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Retries:
-    """Retry for `seconds` after a turn's first failure (0: never).
+    """Retry for `seconds` after a turn's first failure. With `seconds=0`, never retry.
 
     A response counts as a failure after `stall` seconds of silence, or after `longest` seconds in all.
     """
@@ -60,32 +60,35 @@ class Retries:
     seconds: float = 120
     first_delay: float = 0.5
     stall: float = 300
-    longest: float = 7200  # Twice the hour after which the API itself ends a reply.
+    longest: float = 7200  # The API itself ends a reply after an hour, and this is twice that.
 
     def __post_init__(self) -> None:
         if not (self.seconds >= 0 and self.first_delay > 0 and self.stall > 0 and self.longest > 0):
             raise SetupError(f"{self}: seconds may not be negative, and the others must be above zero")
 
     def delay(self, failure: "Failure", attempts: int, elapsed: float) -> float | None:
-        """How long to wait after `attempts` failures in `elapsed` seconds; None to give up."""
-        # One stall can outlast `seconds` by itself, hence the fewest attempts.
-        spent = not self.seconds or (elapsed >= self.seconds and attempts >= _FEWEST_ATTEMPTS)
-        if spent or not failure.retryable or failure.retry_after > _LONGEST_RETRY_AFTER:
+        """How long to wait after `attempts` failures in `elapsed` seconds. None means to give up."""
+        # One stall can last longer than `seconds`, so a few attempts are always made.
+        is_out_of_time = not self.seconds or (elapsed >= self.seconds and attempts >= _FEWEST_ATTEMPTS)
+        if is_out_of_time or not failure.retryable or failure.retry_after > _LONGEST_RETRY_AFTER:
             return None
         longest = max(_LONGEST_DELAY, self.first_delay)
         backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), longest) * random.uniform(0.5, 1)
         return max(backoff, failure.retry_after + backoff / 4)
 
     def shared_delay(self, failure: "Failure") -> float:
-        """How long all requests to that model wait. It does not double, or a queue would outlast an outage by hours."""
-        crowded = failure.status in (429, 529) or failure.kind in ("rate_limit_error", "overloaded_error")
-        if not (crowded and failure.retryable) or failure.retry_after > _LONGEST_RETRY_AFTER:
+        """How long every request to the same model should wait.
+
+        This delay does not double, because a long queue would then still be waiting hours after an outage.
+        """
+        is_busy = failure.status in (429, 529) or failure.kind in ("rate_limit_error", "overloaded_error")
+        if not (is_busy and failure.retryable) or failure.retry_after > _LONGEST_RETRY_AFTER:
             return 0
         return failure.retry_after or self.first_delay / 2
 
 
 class Failure(Exception):
-    """`kind` is the API's error type, or `connection`, `stall` or `broken_stream`.
+    """A request gave no reply. `kind` is the API's error type, or `connection`, `stall` or `broken_stream`.
 
     `codes` are the other names that the server, or a gateway on the way, gave to the error.
     """
@@ -102,8 +105,11 @@ class Failure(Exception):
         codes: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(message)
-        self.kind, self.message, self.status = kind, message, status
-        self.retryable, self.retry_after = retryable, retry_after
+        self.kind = kind
+        self.message = message
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
         self.codes = codes
         self.billable = sent and status in (None, 200)
 
@@ -115,7 +121,7 @@ class Failure(Exception):
         return bool(_TOO_LONG_CODES & {self.kind, *self.codes} or _TOO_LONG.search(self.message))
 
     def explain(self, model: str) -> str:
-        """One line, with what to do where that is known."""
+        """The error on one line, with advice if we have any."""
         advice = ""
         if self.status == 404 and is_retired(model):
             advice = f"{model} is retired; use a current model such as {DEFAULT_MODEL}"
@@ -140,21 +146,21 @@ class Failure(Exception):
 
 
 def shorten(text: str, length: int) -> str:
-    """Never cut inside a word: half of an echoed key would escape redaction."""
+    """Never cut inside a word. If a server echoes the key, half of it would escape redaction."""
     return text if len(text) <= length else text[:length].rstrip(_IN_CREDENTIALS) + "…"
 
 
 def api_failure(status: int, headers: Mapping[str, str], body: object) -> Failure:
-    """From the JSON of an error response, or of an error event under status 200."""
+    """`body` is the JSON of an error response, or of an error event in a stream with status 200."""
     layers = _layers(body)
     message = next(filter(None, map(_message, reversed(layers))), None) or str(body)
     message = message.removeprefix(_BEDROCK_PREFIX)
     kind = _kind(status, layers)
     codes = frozenset(str(layer.get(name)) for layer in layers for name in ("type", "code", "error_code"))
-    if any("ContextWindowExceededError" in _message(layer) for layer in layers):  # LiteLLM names it in its prefix.
+    if any("ContextWindowExceededError" in _message(layer) for layer in layers):  # This is LiteLLM's prefix.
         codes |= {"context_length_exceeded"}
-    spent = any(code.endswith("spend_limit_reached") for code in codes)
-    if spent or "API usage limits" in message or "credit balance is too low" in message:
+    is_over_limit = any(code.endswith("spend_limit_reached") for code in codes)
+    if is_over_limit or "API usage limits" in message or "credit balance is too low" in message:
         return Failure("spend_limit", message, retryable=False, status=status)
     if status == 200:
         return Failure(kind, message, retryable=kind not in _PERMANENT_TYPES, status=status, codes=codes)
@@ -211,8 +217,10 @@ def _retry_after(headers: Mapping[str, str]) -> float:
     try:
         if "retry-after-ms" in headers:
             seconds = float(headers["retry-after-ms"]) / 1000
+        elif "," in value:
+            seconds = parsedate_to_datetime(value).timestamp() - time.time()
         else:
-            seconds = parsedate_to_datetime(value).timestamp() - time.time() if "," in value else float(value)
+            seconds = float(value)
     except (ValueError, OverflowError):
         return 0
     return max(0, seconds) if math.isfinite(seconds) else 0

@@ -16,7 +16,7 @@ _SCHEME = re.compile(r"^(bearer|basic) +", re.IGNORECASE)
 
 
 def checked_headers(headers: object, source: str = "headers=") -> dict[str, str]:
-    """The headers with names in lower case. No error shows a value or a bad name, since either may hold a secret."""
+    """The headers with names in lower case. Errors never show a value or a bad name, which may contain a secret."""
     if headers is None:
         return {}
     if not isinstance(headers, Mapping):
@@ -34,13 +34,13 @@ def checked_headers(headers: object, source: str = "headers=") -> dict[str, str]
 
 
 def environment_headers() -> dict[str, str]:
-    """One `Name: value` on each line. As in the SDK, a line without a colon is skipped."""
+    """The variable has one `Name: value` on each line. As in the SDK, a line without a colon is skipped."""
     lines = (line.partition(":") for line in os.environ.get(_VARIABLE, "").split("\n"))
     return checked_headers({name.strip(): value for name, colon, value in lines if colon}, _VARIABLE)
 
 
 def merged(earlier: dict[str, str], later: dict[str, str]) -> dict[str, str]:
-    """A later header replaces an earlier one of the same name, except that betas add up."""
+    """A later header replaces an earlier one of the same name, except that lists of betas are joined."""
     headers = earlier | later
     if BETA in earlier and BETA in later:
         betas = (beta.strip() for beta in f"{earlier[BETA]},{later[BETA]}".split(","))

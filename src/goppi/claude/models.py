@@ -1,21 +1,22 @@
-"""What each model accepts."""
+"""What each model accepts, and the limits of each platform that serves it."""
 
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from goppi.core.entries import PlatformName as PlatformName
+from goppi.core.entries import PlatformName
 
 Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 DEFAULT_MODEL = "claude-sonnet-5-6"
 CURRENT_MODELS = ("claude-opus-5-6", DEFAULT_MODEL, "claude-haiku-5-5")
 EFFORTS: tuple[Effort, ...] = ("low", "medium", "high", "xhigh", "max")
+_MB = 2**20
 
 
 @dataclass(frozen=True)
 class StrictLimits:
-    """Per request, over all strict schemas."""
+    """The most that all the strict schemas of one request may have together."""
 
     tools: int = 20
     optional: float = 24
@@ -24,29 +25,29 @@ class StrictLimits:
 
 @dataclass(frozen=True)
 class Model:
-    """The defaults describe a model that is newer than this table: it gets what the user asks for."""
+    """The defaults are for a model that is newer than our table. Such a model is sent whatever the user asks for."""
 
     known: bool = False
     window: int = 1_000_000
     max_output: int = 128_000
     efforts: tuple[Effort, ...] = EFFORTS
     thinking: Literal["adaptive", "budget"] = "adaptive"
-    thinking_off: Literal["disabled", "between_tools"] | None = "disabled"  # None: always on.
-    off_at_any_effort: bool = True  # Else not with xhigh or max.
+    thinking_off: Literal["disabled", "between_tools"] | None = "disabled"  # None if it always thinks.
+    off_at_any_effort: bool = True  # If false, thinking cannot be turned off at the efforts xhigh and max.
     forced_choice: bool = True
-    binds_thinking: bool = False
+    binds_thinking: bool = False  # A thinking block is valid only after the history that it was written for.
     system_role: bool = True
     task_budget: bool = True
-    compacts: bool = False  # On the server.
+    compacts: bool = False  # The server can compact a conversation with this model.
     strict: StrictLimits = StrictLimits()
-    min_cached: int = 512  # Tokens; a shorter prefix is silently not cached.
-    retires: str | None = None  # The announced day, on the Claude API.
+    min_cached: int = 512  # A prefix with fewer tokens is not cached, and the API does not say so.
+    retires: str | None = None  # The day that is announced for the Claude API.
 
 
 _KNOWN = Model(known=True, compacts=True)
 _ALWAYS_THINKS = replace(_KNOWN, thinking_off=None)
 _BINDS = replace(_ALWAYS_THINKS, forced_choice=False, binds_thinking=True)
-_V5_6 = replace(_BINDS, strict=StrictLimits(256, float("inf"), float("inf")))
+_V5_6 = replace(_BINDS, strict=StrictLimits(tools=256, optional=float("inf"), unions=float("inf")))
 _V4_6 = replace(_KNOWN, efforts=("low", "medium", "high", "max"), system_role=False, task_budget=False, min_cached=4096)
 _V4_5 = replace(_V4_6, window=200_000, max_output=64_000, thinking="budget", compacts=False)
 
@@ -69,8 +70,8 @@ MODELS = {
     "claude-opus-4-5": replace(_V4_5, efforts=("low", "medium", "high"), retires="2027-01-22"),
     "claude-haiku-4-5": replace(_V4_5, efforts=()),
 }
-# Retired on the Claude API, but a cloud or a gateway may still serve them.
-_V4 = replace(_V4_5, efforts=(), strict=StrictLimits(0, 0, 0), min_cached=1024)
+# These are retired on the Claude API, but a cloud or a gateway may still serve them.
+_V4 = replace(_V4_5, efforts=(), strict=StrictLimits(tools=0, optional=0, unions=0), min_cached=1024)
 _RETIRED_MODELS = {
     "claude-sonnet-4-5": replace(_V4, strict=StrictLimits()),
     "claude-opus-4-1": replace(_V4, max_output=32_000),
@@ -83,7 +84,7 @@ _RETIRED_MODELS = {
 }
 _PLAIN_ID = re.compile(r"claude-[a-z0-9-]+?(?=(-0)?(-\d{8}|-latest|-fast|-v\d)?($|[@:\[]|-v\d))")
 _DOT_IN_VERSION = re.compile(r"(?<=\d)\.(?=\d)")
-_VERSION_FIRST = re.compile(r"claude-([4-9](?:-\d)?)-([a-z]+)")  # Anthropic's own order until Claude 3.
+_VERSION_FIRST = re.compile(r"claude-([4-9](?:-\d)?)-([a-z]+)")  # Ids had this order up to Claude 3.
 
 
 @lru_cache(maxsize=256)
@@ -104,24 +105,23 @@ def lookup(model_id: str) -> Model:
 
 
 def is_claude(model_id: str) -> bool:
-    """Else it is another maker's, behind a server that speaks the Messages API."""
+    """False for another maker's model behind a server that speaks the Messages API."""
     return "claude" in model_id.lower()
 
 
 def is_retired(model_id: str) -> bool:
-    """On the Claude API. The clouds set their own dates, so this explains a 404 and forbids nothing."""
+    """Whether the Claude API has retired it. The clouds set their own dates, so this never blocks a request."""
     name = plain_id(model_id)
     return name in _RETIRED_MODELS or name.startswith("claude-3-")
 
 
-_MB = 2**20
-
-
 @dataclass(frozen=True, kw_only=True)
 class Platform:
+    """A place that serves Claude: the Claude API itself, or a cloud."""
+
     name: PlatformName
     request_bytes: int
-    image_bytes: int  # Of one image, as base64.
+    image_bytes: int  # The limit for one image, as base64.
     takes_links: bool  # Whether an image or a document may be a URL or an uploaded file.
 
 

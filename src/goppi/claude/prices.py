@@ -2,7 +2,7 @@
 
 import re
 import time
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -15,11 +15,15 @@ from goppi.core.errors import SetupError
 from goppi.core.values import DAY, Json
 
 _US_ONLY = 1.1
-_REGIONAL = 1.1  # On Vertex, for the models from 4.5 on. An id on Bedrock says by itself whether it is regional.
+_REGIONAL = 1.1  # Vertex charges this from the 4.5 models on. On Bedrock, a regional id has its own rates.
 _BEFORE_4_5 = re.compile(r"claude-(3-.*|sonnet-4|opus-4|opus-4-1)")
-_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # Others are free until there is output.
-_ANSWERS = ("message", "fallback_message")  # The kinds of iteration that answer the conversation itself.
-_PRICE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
+_BILLED_REFUSALS = (
+    "bio",
+    "frontier_llm",
+    "reasoning_extraction",
+)  # Other refusals are free if they come before any output.
+_REPLY_ITERATIONS = ("message", "fallback_message")  # The other kinds are side work, such as a compaction.
+_TOKEN_RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")  # genai-prices adds "_mtok" to each.
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ class Rates:
 
     def write_rate(self, *, one_hour: bool) -> float:
         rate = self.cache_write_1h if one_hour else self.cache_write
-        return self.input * (2 if one_hour else 1.25) if rate is None else rate
+        if rate is not None:
+            return rate
+        return self.input * (2 if one_hour else 1.25)
 
     def cost(self, usage: Usage, geo: float = 1) -> float:
         tokens = (
@@ -62,9 +68,9 @@ class Rates:
 
 @dataclass(frozen=True)
 class Tariff:
-    """A model's rates by prompt size. A prompt past a tier's start pays that tier's rates for everything."""
+    """A model's rates by prompt size. A prompt above a tier's start pays that tier's rates for all its tokens."""
 
-    tiers: tuple[tuple[int, Rates], ...]  # Dearest first; the last starts below zero.
+    tiers: tuple[tuple[int, Rates], ...]  # Each has its start. The highest is first, and the last starts at -1.
     estimated: bool = False
 
     def rates(self, prompt_tokens: int) -> Rates:
@@ -74,61 +80,61 @@ class Tariff:
         raise AssertionError("no tier")
 
     def times(self, factor: float) -> "Tariff":
-        """With each token dearer by `factor`. The fee for a search stays."""
+        """This tariff with every token's rate multiplied by `factor`. The fee for a search stays the same."""
         tiers = []
         for start, rates in self.tiers:
-            *per_token, search = astuple(rates)
-            scaled: list[Any] = [rate and rate * factor for rate in per_token]
-            tiers.append((start, Rates(*scaled, web_search=search)))  # type: ignore[misc]
+            scaled = {name: rate * factor for name in _TOKEN_RATES if (rate := getattr(rates, name))}
+            tiers.append((start, replace(rates, **scaled)))
         return Tariff(tuple(tiers), self.estimated)
 
 
 @lru_cache(maxsize=256)
 def _listed(model_id: str, day: int, fast: bool, regional: bool = False) -> Tariff | None:
-    from genai_prices.data_snapshot import get_snapshot  # A tenth of a second, which only a run should pay.
+    from genai_prices.data_snapshot import get_snapshot  # This import takes 0.1 s, so it waits until a run needs it.
 
     providers = {provider.id: provider for provider in get_snapshot().providers}
-    model, name = None, plain_id(model_id)
+    name = plain_id(model_id)
+    model = None
     if "anthropic." in model_id:
         model = providers["aws"].find_model(model_id.rpartition("/")[2])
-    elif "anthropic/" in model_id and model_id.endswith(("-fast", "-latest")):  # Names that only OpenRouter has.
+    elif "anthropic/" in model_id and model_id.endswith(("-fast", "-latest")):  # Only OpenRouter has such ids.
         model = providers["openrouter"].find_model(model_id)
     model = model or providers["anthropic"].find_model(name)
     if model is None:
         return None
     price = model.get_prices(datetime.fromtimestamp(day * DAY, UTC), {"speed": "fast"} if fast else None)
-    columns = [getattr(price, key) for key in _PRICE_KEYS]
-    starts = {-1} | {tier.start for column in columns for tier in getattr(column, "tiers", ())}
+    columns = {name: getattr(price, f"{name}_mtok") for name in _TOKEN_RATES}
+    starts = {-1} | {tier.start for column in columns.values() for tier in getattr(column, "tiers", ())}
     search = float(price.web_searches_kcount or 10) / 1000  # type: ignore[arg-type]
 
     def rates(start: int) -> Rates:
-        at_tier: list[Any] = [_rate_past(column, start) for column in columns]
-        return Rates(*at_tier, web_search=search)  # type: ignore[misc]
+        per_token: dict[str, Any] = {name: _rate_from(column, start) for name, column in columns.items()}
+        return Rates(**per_token, web_search=search)
 
     listed = Tariff(tuple((start, rates(start)) for start in sorted(starts, reverse=True)))
     return listed.times(_REGIONAL) if regional and not _BEFORE_4_5.fullmatch(name) else listed
 
 
-def _rate_past(price: Any, start: int) -> float | None:
+def _rate_from(price: Any, start: int) -> float | None:
     if hasattr(price, "tiers"):
         price = next((tier.price for tier in reversed(price.tiers) if tier.start <= start), price.base)
     return None if price is None else float(price)
 
 
 @lru_cache(maxsize=4)
-def _dearest(day: int, fast: bool) -> Tariff:
-    """An unknown model is never free."""
+def _most_expensive(day: int, fast: bool) -> Tariff:
+    """The tariff for a model that is not listed, so that a cap still limits what it can cost."""
     from genai_prices.data_snapshot import get_snapshot
 
     models = get_snapshot().find_provider(None, "anthropic", None).models
     tariffs = filter(None, (_listed(model.id, day, fast) for model in models))
-    dearest = max((tariff.tiers[0][1] for tariff in tariffs), key=lambda rates: rates.output)
-    return Tariff(((-1, dearest),), estimated=True)
+    highest = max((tariff.tiers[0][1] for tariff in tariffs), key=lambda rates: rates.output)
+    return Tariff(((-1, highest),), estimated=True)
 
 
 def tariff(model_id: str, *, at: float | None = None, fast: bool = False, regional: bool = False) -> Tariff:
     day = int((time.time() if at is None else at) // DAY)
-    return _listed(model_id, day, fast, regional) or _dearest(day, fast)
+    return _listed(model_id, day, fast, regional) or _most_expensive(day, fast)
 
 
 def read_usage(usage: Json) -> Usage:
@@ -144,7 +150,7 @@ def read_usage(usage: Json) -> Usage:
     )
 
 
-class Bill(Struct, frozen=True):
+class Bill(Struct, frozen=True, kw_only=True):
     usage: Usage
     cost: float
     estimated: bool
@@ -159,7 +165,7 @@ class Pricer:
 
     model: str
     own: Rates | None = None
-    regional: bool = False  # As `Transport.regional`.
+    regional: bool = False  # See `Transport.regional`.
 
     def tariff(self, model: str | None = None, *, fast: bool = False) -> Tariff:
         if model and plain_id(model) != plain_id(self.model):  # A reply may add a date, or drop a cloud's prefix.
@@ -179,52 +185,61 @@ class Pricer:
         bill = self.bill(usage | {"iterations": paid} if 0 < len(paid) < len(attempts) else usage, message.get("model"))
         return bill if paid else structs.replace(bill, cost=0.0, estimated=False, split=Split(), unbilled=True)
 
-    def _other_model(self, answered_by: str | None) -> tuple[str | None, bool]:
-        """The model that replied, if its rates apply in place of this one's, and whether the choice is a guess."""
-        if not answered_by or plain_id(answered_by) == plain_id(self.model):
+    def _other_model(self, replied_by: str | None) -> tuple[str | None, bool]:
+        """The model that replied, if its rates apply in place of this one's, and whether that choice is a guess."""
+        if not replied_by or plain_id(replied_by) == plain_id(self.model):
             return None, False
-        if self.own and not lookup(self.model).known:  # The rates are for whatever stands behind that name.
+        if self.own and not lookup(self.model).known:  # The user's rates cover any model behind that name.
             return None, False
-        if is_claude(answered_by) and not tariff(answered_by).estimated:
-            return answered_by, False
-        return None, not self.own  # Another maker's model, or a gateway's alias, counts as the one that was asked for.
+        if is_claude(replied_by) and not tariff(replied_by).estimated:
+            return replied_by, False
+        return (
+            None,
+            not self.own,
+        )  # Another maker's model, or a gateway's alias, is priced as the model that was asked for.
 
-    def bill(self, reported: Json, answered_by: str | None = None) -> Bill:
-        """From a reply's `usage` and `model`. Totals leave out compaction and other models: iterations come first."""
-        fast, geo = reported.get("speed") == "fast", geo_factor(reported)
-        parts = reported.get("iterations") or [reported]
-        total, context = Usage(), 0
-        cost = read = output = searching = uncached = 0.0
-        replier, estimated = self._other_model(answered_by)
-        for part in parts:
-            model = replier if part.get("model") in (None, answered_by) else part["model"]
-            usage, prices = read_usage(part), self.tariff(model, fast=fast)
+    def bill(self, reported: Json, replied_by: str | None = None) -> Bill:
+        """The bill for a reply's `usage` and `model`.
+
+        The API's totals leave out compaction and other models, so the iterations are used if there are any.
+        """
+        fast = reported.get("speed") == "fast"
+        geo = geo_factor(reported)
+        other_model, estimated = self._other_model(replied_by)
+        total = Usage()
+        context_tokens = 0
+        cost = search_fees = 0.0
+        cache_reads = output = input_if_uncached = 0.0  # These are in millionths of a dollar.
+        for part in reported.get("iterations") or [reported]:
+            model = other_model if part.get("model") in (None, replied_by) else part["model"]
+            usage = read_usage(part)
+            prices = self.tariff(model, fast=fast)
             rates = prices.rates(prompt := usage.prompt)
             total += usage
             cost += rates.cost(usage, geo)
-            read += usage.cache_read * rates.read_rate
+            cache_reads += usage.cache_read * rates.read_rate
             output += usage.output * rates.output
-            searching += usage.web_searches * rates.web_search
-            uncached += prompt * rates.input
+            search_fees += usage.web_searches * rates.web_search
+            input_if_uncached += prompt * rates.input
             estimated |= prices.estimated
-            if part.get("type", "message") in _ANSWERS:
-                context = prompt + usage.output
-        saved = (uncached + output) * geo / 1e6 + searching - cost if total.cache_read or total.cache_write else 0
+            if part.get("type", "message") in _REPLY_ITERATIONS:
+                context_tokens = prompt + usage.output
+        used_cache = total.cache_read or total.cache_write
+        saved = (input_if_uncached + output) * geo / 1e6 + search_fees - cost if used_cache else 0
+        # The total may count searches that no iteration does.
         if searches := max(0, read_usage(reported).web_searches - total.web_searches):
             total += Usage(web_searches=searches)
             fee = searches * self.tariff().rates(0).web_search
-            cost, searching = cost + fee, searching + fee
-        return Bill(
-            total,
-            cost,
-            estimated,
-            context,
-            Split(cache_read=read * geo / 1e6, output=output * geo / 1e6, web_searches=searching, saved=saved),
+            cost += fee
+            search_fees += fee
+        split = Split(
+            cache_read=cache_reads * geo / 1e6, output=output * geo / 1e6, web_searches=search_fees, saved=saved
         )
+        return Bill(usage=total, cost=cost, estimated=estimated, context_tokens=context_tokens, split=split)
 
 
 def _refusals_are_free(message: Json) -> bool:
-    """Whether a model refused, at the end or before a fallback took over, and only in categories that are free."""
+    """Whether the reply has refusals, at its end or before a fallback, and all of them are in free categories."""
     refusals = [block.get("trigger") for block in message.get("content") or () if block["type"] == "fallback"]
     if message.get("stop_reason") == "refusal":
         refusals.append(message.get("stop_details"))
@@ -232,8 +247,8 @@ def _refusals_are_free(message: Json) -> bool:
 
 
 def _is_before_output(attempt: Json) -> bool:
-    """A stream counts one token of output as soon as it opens."""
-    return attempt.get("type", "message") in _ANSWERS and (attempt.get("output_tokens") or 0) <= 1
+    """A stream counts one token of output as soon as it opens, so one token means no output."""
+    return attempt.get("type", "message") in _REPLY_ITERATIONS and (attempt.get("output_tokens") or 0) <= 1
 
 
 def geo_factor(request_or_usage: Json) -> float:

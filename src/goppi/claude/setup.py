@@ -1,4 +1,4 @@
-"""From an agent's options to the setup of its runs, with only what the model accepts."""
+"""Building the setup of an agent's runs from its options. The setup has only what the model accepts."""
 
 import logging
 import re
@@ -17,7 +17,7 @@ MAX_MARKERS = 4
 _MIN_THINKING_BUDGET = 1024
 _OWN_FIELDS = ("model", "max_tokens", "system", "tools", "messages", "stream", "betas")
 _BETA = re.compile(r"[\w.,-]+", re.ASCII)
-_LARGE_TOOLS = 2_000  # Bytes; smaller ones cannot be cached by themselves.
+_LARGE_TOOLS_BYTES = 2_000  # A smaller list of tools cannot be cached by itself.
 _SAMPLING = ("temperature", "top_p", "top_k")
 
 
@@ -47,7 +47,7 @@ def build_setup(
     if compact_at is not None and (type(compact_at) is not int or compact_at < 1_000):
         raise SetupError(f"compact_at={compact_at!r}: give a prompt size of at least 1,000 tokens")
     max_tokens = min(max_tokens, accepts.max_output) if accepts.known else max_tokens
-    fields = _checked(request, model, accepts)
+    fields = _checked_fields(request, model, accepts)
     effort = _effort(effort, model, accepts)
     config = {"effort": effort, "format": output_format}
     if config := {key: value for key, value in config.items() if value} | fields.get("output_config", {}):
@@ -55,17 +55,13 @@ def build_setup(
     if thinking is not None and (mode := _thinking(thinking, model, accepts, effort, max_tokens)):
         fields.setdefault("thinking", mode)
 
-    system, tools = well_formed(system), well_formed(tools)
+    system = well_formed(system)
+    tools = well_formed(tools)
     marker = {"type": "ephemeral"} | ({"ttl": "1h"} if cache == "1h" else {})
-    # A user who places markers keeps them; ours must not put a short TTL before a long one, or be a fifth.
+    # The user's own markers stay. The API allows four in all, and no one-hour marker after a five-minute one.
     placed = [block["cache_control"] for block in tools + system if block.get("cache_control")]
     if cache and not placed and system:
-        system[-1]["cache_control"] = fields.get("cache_control") or marker
-        placed = [system[-1]["cache_control"]]
-        loaded = [tool for tool in tools if not tool.get("defer_loading")]
-        if len(encode(loaded)) > _LARGE_TOOLS:  # They then outlive a change of the system prompt.
-            loaded[-1]["cache_control"] = placed[0]
-            placed *= 2
+        placed = _place_markers(system, tools, fields.get("cache_control") or marker)
     if placed and placed[-1].get("ttl") != "1h":
         marker = {"type": "ephemeral"}
     markers = min(2, MAX_MARKERS - len(placed)) if cache and "cache_control" not in fields else 0
@@ -84,7 +80,16 @@ def build_setup(
     )
 
 
-def _checked(request: Json, model: str, accepts: Model) -> Json:
+def _place_markers(system: list[Json], tools: list[Json], marker: Json) -> list[Json]:
+    """Mark the system prompt, and a large list of tools too, so that it stays cached if the system prompt changes."""
+    loaded = [tool for tool in tools if not tool.get("defer_loading")]
+    marked = [loaded[-1], system[-1]] if len(encode(loaded)) > _LARGE_TOOLS_BYTES else [system[-1]]
+    for block in marked:
+        block["cache_control"] = marker
+    return [marker] * len(marked)
+
+
+def _checked_fields(request: Json, model: str, accepts: Model) -> Json:
     try:
         fields: Json = decode(encode(well_formed(request)))
     except TypeError as error:

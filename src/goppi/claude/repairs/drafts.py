@@ -1,7 +1,7 @@
-"""Replacing parts of a request's messages so that what is left is still a valid conversation."""
+"""A draft of a request's messages, and the edits that replace parts of it and keep the conversation valid."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -34,8 +34,8 @@ class Draft:
     """The messages of a request, as they are or would be sent."""
 
     messages: list[Json]
-    accepted: int  # How many of the first ones the API has accepted before.
-    prompt: frozenset[tuple[int, ...]]  # The paths of the blocks that the run is about. They are never removed.
+    accepted: int  # The API has accepted this many of the first messages before.
+    prompt: frozenset[tuple[int, ...]]  # The paths of the blocks of the run's own prompt. They are never removed.
 
     @cached_property
     def blocks(self) -> list[Part]:
@@ -47,12 +47,16 @@ class Draft:
 
     @cached_property
     def parts(self) -> list[Part]:
-        """Everything but thinking, with the blocks inside a result in place of that result."""
+        """Every block except thinking. A result that is made of blocks is replaced by those blocks."""
         return [part for block in self.blocks if block.kind not in THINKING for part in inside(block) or [block]]
 
     @cached_property
     def removable(self) -> list[Part]:
         return [part for part in self.parts if part.path not in self.prompt]
+
+    def is_new(self, part: Part) -> bool:
+        """Whether the API has yet to accept a request with this part."""
+        return part.path[0] >= self.accepted
 
     def has_thinking(self, start: int = 0) -> bool:
         return any(block.kind in THINKING and block.path[0] >= start for block in self.blocks)
@@ -63,10 +67,11 @@ class Draft:
     def without_extras(self, extras: list[Extra], why: str) -> Repaired:
         editor = Editor(self)
         if "container" in extras:
-            editor.leave_container(why)
+            editor.drop_container(why)
         repair = editor.repair(why) or Repaired(at=0, why=why)
-        unbinds = not repairs.IN_PREFIX.isdisjoint(extras) and self.has_thinking()
-        return replace(repair, without=extras, thinking_from=0 if unbinds else repair.thinking_from)
+        # Thinking is bound to the prefix, so it must go if the prefix changes.
+        drops_thinking = not repairs.IN_PREFIX.isdisjoint(extras) and self.has_thinking()
+        return replace(repair, without=extras, thinking_from=0 if drops_thinking else repair.thinking_from)
 
     def without_parts(self, parts: Iterable[Part], why: str) -> Repaired | None:
         editor = Editor(self)
@@ -76,10 +81,10 @@ class Draft:
 
 
 def inside(part: Part) -> list[Part]:
-    content = part.block.get("content") if part.kind == "tool_result" else None
-    return (
-        [Part((*part.path, index), block) for index, block in enumerate(content)] if isinstance(content, list) else []
-    )
+    """The blocks inside a result. Any other part has none."""
+    if part.kind != "tool_result" or not isinstance(content := part.block.get("content"), list):
+        return []
+    return [Part((*part.path, index), block) for index, block in enumerate(content)]
 
 
 class Editor:
@@ -97,7 +102,7 @@ class Editor:
         return [Edit(path=path, block=block) for path, block in sorted(self._edits.items())]
 
     def repair(self, why: str) -> Repaired | None:
-        if self._first_lost_source:  # A citation counts its source from the start of the conversation.
+        if self._first_lost_source:  # Citations name sources by their order, so all later ones would be wrong.
             self.drop_citations(after=self._first_lost_source)
         if not (edits := self.edits()):
             return None
@@ -105,9 +110,9 @@ class Editor:
         return Repaired(at=0, why=why, edits=edits, thinking_from=start if self._draft.has_thinking(start) else None)
 
     def remove(self, part: Part, why: str) -> None:
-        """Put a note in its place. A call and its result both stay, so the model still knows what it has done."""
+        """Replace the part with a note. A call and its result both stay, so the model still knows what it has done."""
         block = self._edits.get(part.path, part.block)
-        if _is_note(block):  # The API's own words may be what it refuses now.
+        if _is_note(block):  # The note quotes the API's reason, which may itself be what is refused.
             why = "the API refused it"
         if part.kind == "tool_use":
             self.put(part.path, _plain_call(block) | {"input": notes.REMOVED_ARGUMENTS})
@@ -118,7 +123,7 @@ class Editor:
             self._remove_server_call(block.get("tool_use_id") or block["id"], why)
         else:
             if len(part.path) == 3 and part.kind in ONLY_AMONG_THEIR_KIND:
-                self._as_text(self._result_round(part))
+                self._as_text(self._result_around(part))
             self.put(part.path, _note(part.kind.replace("_", " "), why))
         if part.kind not in ("text", "image", "tool_use"):
             self._lose_source(part.path)
@@ -128,14 +133,14 @@ class Editor:
             if part.kind == "text" and part.path > after and part.block.get("citations"):
                 self._edits.setdefault(part.path, uncited(part.block))
 
-    def open_server_summary(self) -> None:
-        """As plain text, a summary needs no signature."""
+    def summary_as_text(self) -> None:
+        """Turn the server's summary into plain text, which needs no signature."""
         first = self._draft.blocks[0]
         if first.kind == "compaction":
             self.put(first.path, text_block(notes.SUMMARY_OPENING + (first.block.get("content") or "")))
 
-    def leave_container(self, why: str) -> None:
-        """Tell the model that its files are gone. Code that still waits for a result is gone with them."""
+    def drop_container(self, why: str) -> None:
+        """Tell the model that its files are gone. Remove any server call that still waits for a result."""
         blocks = self._draft.blocks
         answered = {part.block.get("tool_use_id") for part in blocks}
         for part in blocks:
@@ -143,14 +148,15 @@ class Editor:
                 self.remove(part, why)
         self.put(self._end(), text_block(notes.NEW_CONTAINER))
 
-    def mend_results(self) -> None:
+    def fix_results(self) -> None:
+        """Turn search results and tool references into text if a result mixes them with other blocks."""
         for block in self._draft.blocks:
             kinds = {part.kind for part in inside(block)}
             if len(kinds) > 1 and not kinds.isdisjoint(ONLY_AMONG_THEIR_KIND):
                 self._as_text(block)
 
-    def mend_calls(self) -> None:
-        """Another maker's model may have written ids and names that Claude's API does not take."""
+    def fix_calls(self) -> None:
+        """Replace the ids and names that the Claude API refuses. Another maker's model may have written them."""
         seen: set[str] = set()
         new_ids: dict[str, str] = {}
         server_calls = {part.block["id"] for part in self._draft.blocks if part.kind in SERVER_CALLS}
@@ -159,15 +165,15 @@ class Editor:
                 self.put(path, block | {"tool_use_id": new_ids.pop(block["tool_use_id"])})
             if block["type"] != "tool_use":
                 continue
-            mended = block
+            fixed = block
             if not 0 < len(block["name"]) <= LONGEST_TOOL_NAME or _caller(block) not in (None, *server_calls):
-                mended = _plain_call(block)
+                fixed = _plain_call(block)
             if block["id"] in seen or not _LEGAL_ID.fullmatch(block["id"]):
                 new_ids[block["id"]] = f"toolu_{path[0]}_{path[1]}"
-                mended = mended | {"id": new_ids[block["id"]]}
+                fixed = fixed | {"id": new_ids[block["id"]]}
             seen.add(block["id"])
-            if mended is not block:
-                self.put(path, mended)
+            if fixed is not block:
+                self.put(path, fixed)
 
     def _remove_server_call(self, call_id: str, why: str) -> None:
         for path, block in self._draft.blocks:
@@ -180,27 +186,24 @@ class Editor:
             self.put(self._end(), text_block(notes.GO_ON))
 
     def _end(self) -> tuple[int, int]:
-        """Where a word from the user can be added: to their last message, or as a new one after a paused reply."""
+        """Where a note can be added: at the end of the last user message, or in a new one after a paused reply."""
         messages = self._draft.messages
-        return (
-            (len(messages) - 1, len(messages[-1]["content"])) if messages[-1]["role"] == "user" else (len(messages), 0)
-        )
+        if messages[-1]["role"] == "user":
+            return len(messages) - 1, len(messages[-1]["content"])
+        return len(messages), 0
 
-    def _result_round(self, part: Part) -> Part:
+    def _result_around(self, part: Part) -> Part:
         number, index, _ = part.path
         return Part((number, index), self._draft.messages[number]["content"][index])
 
     def _as_text(self, result: Part) -> None:
-        for part in _exclusive(result):
-            self._edits.setdefault(part.path, text_block(_text_of(part.block)))
-            self._lose_source(part.path)
+        for part in inside(result):
+            if part.kind in ONLY_AMONG_THEIR_KIND:
+                self._edits.setdefault(part.path, text_block(_text_of(part.block)))
+                self._lose_source(part.path)
 
     def _lose_source(self, path: tuple[int, ...]) -> None:
         self._first_lost_source = min(path, self._first_lost_source or path)
-
-
-def _exclusive(result: Part) -> Iterator[Part]:
-    return (part for part in inside(result) if part.kind in ONLY_AMONG_THEIR_KIND)
 
 
 def _text_of(block: Json) -> str:

@@ -1,4 +1,4 @@
-"""What goppi adds to a request unasked. A platform or an organization may refuse any of it, and then it is left out."""
+"""Extras: what goppi adds to a request without being asked. If the API refuses one, it is left out."""
 
 import re
 import time
@@ -12,9 +12,9 @@ from goppi.core.state import State
 from goppi.core.values import Json, encode, text_block, unmarked
 
 SEARCHER = "search_tools"
-_OUR_MARKER = {"type": "ephemeral"}  # Any other is the user's choice.
+_OUR_MARKER = {"type": "ephemeral"}  # Any other marker is the user's choice.
 _ABOUT_SCHEMAS = r"structured.?outputs?|grammar|too complex|compil"
-# The words by which a refusal points at each. The order is that of what is lost without it, least first.
+# The words with which a refusal names each extra. The extras that cost least to lose come first.
 _WORDS: dict[Extra, str] = {
     "diagnostics": r"diagnostics",
     "strict": rf"\bstrict\b|^tools\.\d+.*schema|{_ABOUT_SCHEMAS}",
@@ -24,7 +24,7 @@ _WORDS: dict[Extra, str] = {
     "cache": r"cache.control|caching|cache.?point",
     "container": r"container",
 }
-_REMEMBERED_SECONDS = 3600  # A policy may change, and a refusal may have been a passing fault.
+_REMEMBERED_SECONDS = 3600  # A policy may change, and a refusal may have been a temporary fault.
 _MOST_REMEMBERED = 1_000
 _COSTLY: frozenset[Extra] = frozenset({"one_hour", "deferred_tools", "cache"})
 _guessed_once: dict[tuple[Hashable, str], float] = {}
@@ -32,8 +32,9 @@ _refused_until: dict[tuple[Hashable, str], dict[Extra, float]] = {}
 
 
 def present(setup: Setup, state: State, asked: Asked) -> list[Extra]:
-    """Those in the request that `asked` stands for. What the user put into `request=` is never one of them."""
-    tools, fields = setup.tools, setup.fields
+    """The extras in the request that `asked` stands for. What the user put into `request=` is never an extra."""
+    tools = setup.tools
+    fields = setup.fields
     markers = [block["cache_control"] for block in tools + setup.system if "cache_control" in block]
     given_container = fields.get("container") or {}
     has: dict[Extra, object] = {
@@ -58,14 +59,18 @@ def named_in(message: str, among: Iterable[Extra]) -> list[Extra]:
 
 
 def subject_of(message: str, model: str, setup_digest: str) -> str | None:
-    """What else this refusal of an extra holds for: every request to the model, those with this setup, or none."""
+    """Which other requests would be refused in the same way: all to `model`, all with this setup, or none."""
     if re.search(r"citation|^messages\b", message, re.IGNORECASE):
         return None
     return setup_digest if re.search(r"schema|grammar|complex|compil", message, re.IGNORECASE) else model
 
 
 def remember(account: Hashable, subject: str, refused: Sequence[Extra], message: str) -> None:
-    """A guess may have coincided with the end of a passing fault. So a costly one counts only from its second time."""
+    """Remember for an hour that the API refuses these extras.
+
+    If the refusal did not name them, a temporary fault may have ended just as they were left out. So a guess
+    that costs money is remembered only the second time that it works.
+    """
     if len(_refused_until) + len(_guessed_once) > _MOST_REMEMBERED:
         _refused_until.clear()
         _guessed_once.clear()
@@ -83,8 +88,11 @@ def remembered(account: Hashable, subjects: Iterable[str]) -> set[Extra]:
 
 
 def removed(setup: Setup, unwanted: frozenset[Extra]) -> Setup:
-    """Arguments and typed answers are validated locally in any case, so nothing that is wrong gets through."""
-    tools, system, fields, markers = setup.tools, setup.system, setup.fields, setup.markers
+    """The setup without these extras. This is safe, because arguments and typed answers are always validated here."""
+    tools = setup.tools
+    system = setup.system
+    fields = setup.fields
+    markers = setup.markers
     if "strict" in unwanted:
         tools = [_without_key(tool, "strict") for tool in tools]
     if "deferred_tools" in unwanted:
@@ -95,9 +103,11 @@ def removed(setup: Setup, unwanted: frozenset[Extra]) -> Setup:
         config = _without_key(fields["output_config"], "format")
         fields = _without_key(fields, "output_config") | ({"output_config": config} if config else {})
     if "cache" in unwanted:
-        tools, system, markers = list(map(unmarked, tools)), list(map(unmarked, system)), 0
+        tools = list(map(unmarked, tools))
+        system = list(map(unmarked, system))
+        markers = 0
     return replace(setup, tools=tools, system=system, fields=fields, markers=markers)
 
 
-def _without_key(holder: Json, unwanted: str) -> Json:
-    return {key: value for key, value in holder.items() if key != unwanted}
+def _without_key(fields: Json, unwanted: str) -> Json:
+    return {key: value for key, value in fields.items() if key != unwanted}

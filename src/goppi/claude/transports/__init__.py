@@ -11,7 +11,7 @@ from goppi.core.errors import SetupError
 def connect(
     client: object, base_url: str | None, api_key: str | None, headers: Mapping[str, str] | None = None
 ) -> Transport:
-    """Each transport is imported only when it is used: both stand on slow imports."""
+    """Each transport is imported only when it is used, because aiohttp and the SDK are both slow to import."""
     headers = checked_headers(headers)
     if isinstance(client, Transport):
         return client

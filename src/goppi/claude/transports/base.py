@@ -1,4 +1,7 @@
-"""How a request travels: bytes in; status, headers and bytes out. All logic sits above, once."""
+"""What every transport does: it sends a request's bytes, and passes on the response's status, headers and bytes.
+
+Retries, pacing and reading the stream are not its job, so they work in the same way for all transports.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -10,9 +13,9 @@ from goppi.claude.repairs import extras
 from goppi.claude.stream import Reader
 from goppi.core.entries import Extra
 
-LINGER_SECONDS = 1  # For the end of the body after message_stop, so that the connection can be kept.
-PROXY_REFUSALS = (401, 403, 407)  # Answers to CONNECT that waiting does not change.
-_SHORTEST_SECRET = 12  # A placeholder such as "test" is also an ordinary word.
+LINGER_SECONDS = 1  # After message_stop, wait this long for the body to end, so that the connection can be reused.
+PROXY_REFUSALS = (401, 403, 407)  # If a proxy responds to CONNECT with one of these, a retry will not help.
+_SHORTEST_SECRET = 12  # Shorter ones are not redacted, because a placeholder such as "test" is also an ordinary word.
 # The SDK's clients named AWS and GoogleCloud are not here, because they reach the whole Claude API.
 _CLOUD_CLIENTS = {
     "AsyncAnthropicBedrock": BEDROCK,
@@ -25,13 +28,13 @@ _CLOUD_CLIENTS = {
 class Transport(ABC):
     secrets: tuple[str, ...] = ()
     platform: Platform = CLAUDE
-    regional = False  # It goes to one of Vertex's regions, which cost more than its global endpoint.
-    first_party = True  # The clouds lack some of the Claude API's features.
-    has_cache = True  # A replay has none: its counts are those of the recorded run.
+    regional = False  # Requests go to one of Vertex's regions, which cost more than its global endpoint.
+    first_party = True  # False for the clouds, which lack some of the Claude API's features.
+    has_cache = True  # False for a replay, whose token counts come from the recorded run.
 
     @cached_property
     def account(self) -> Hashable:
-        """Equal for transports that share a prompt cache and rate limits."""
+        """A key that is equal for transports that share a prompt cache and rate limits."""
         return object()
 
     @abstractmethod
@@ -39,11 +42,11 @@ class Transport(ABC):
         """Make one attempt and pass the response to `reader`. Raise `Failure` if the connection fails."""
 
     def refused_extras(self, subjects: tuple[str, ...]) -> set[Extra]:
-        """What this account has lately been refused, for any of these models or setups."""
+        """The extras that the API has recently refused for this account and any of these models or setups."""
         return extras.remembered(self.account, subjects)
 
     def has_paused(self, run_id: str, call_id: str, measured: bool) -> bool:
-        """Whether a call's result comes after a pause. A replay takes no time, so it answers from its recording."""
+        """Whether a call's result comes after a pause. A replay takes no time, so it goes by its recording."""
         return measured
 
     def redact(self, value: Any) -> Any:
@@ -60,7 +63,7 @@ class Transport(ABC):
 
 
 def platform_of(client: object) -> Platform:
-    """Where `client=` sends its requests. Classes are told by name, since importing the SDK takes seconds."""
+    """Where `client=` sends its requests. We compare class names, because importing the SDK takes seconds."""
     if isinstance(client, Transport):
         return client.platform
     names = (kind.__name__ for kind in type(client).__mro__)

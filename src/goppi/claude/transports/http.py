@@ -19,8 +19,8 @@ from goppi.claude.transports.base import LINGER_SECONDS, PROXY_REFUSALS, Transpo
 from goppi.core.errors import SetupError
 
 API_VERSION = "2026-10-21"
-_CONNECT_SECONDS = 10
-_SMALL_BODY = 96 * 1024
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
+_SMALL_BODY_BYTES = 96 * 1024
 
 # A session belongs to one event loop, and all agents on that loop share it.
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
@@ -33,9 +33,10 @@ async def _session() -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
+            timeout=_TIMEOUT,
         )
-        _sessions[loop] = session, (closer := _close_with_loop(loop, session))
+        closer = _close_with_loop(loop, session)
+        _sessions[loop] = session, closer
         await anext(closer)
     return _sessions[loop][0]
 
@@ -43,7 +44,7 @@ async def _session() -> aiohttp.ClientSession:
 async def _close_with_loop(
     loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
 ) -> AsyncGenerator[None, None]:
-    """A loop closes its open generators as it shuts down, which spares users an `async with`."""
+    """A loop closes its open generators as it shuts down. This closes the session, so users need no `async with`."""
     try:
         yield
     finally:
@@ -59,7 +60,7 @@ def _close_remaining() -> None:
 
 
 def _forget_after_fork() -> None:
-    _inherited.append(_sessions.copy())  # Closing them here would break the parent's connections.
+    _inherited.append(_sessions.copy())  # If they were freed they would close, and break the parent's connections.
     _sessions.clear()
 
 
@@ -106,10 +107,9 @@ class HttpTransport(Transport):
         try:
             async with session.post(
                 self._url,
-                data=b"".join(body) if sum(map(len, body)) < _SMALL_BODY else _Segments(body),
+                data=b"".join(body) if sum(map(len, body)) < _SMALL_BODY_BYTES else _Segments(body),
                 headers=merged(self._headers, {BETA: betas}) if betas else self._headers,
                 proxy=self._proxy,
-                timeout=_TIMEOUT,
                 allow_redirects=False,  # The key goes to the base URL and nowhere else.
             ) as response:
                 reader.begin(response.status, response.headers)
@@ -120,26 +120,26 @@ class HttpTransport(Transport):
                     with suppress(TimeoutError, aiohttp.ClientError):
                         await asyncio.wait_for(content.wait_eof(), LINGER_SECONDS)
         except (aiohttp.ClientError, OSError) as error:
-            # aiohttp's errors hold the request's headers, so none of them may be chained to ours.
-            unsent = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError
-            cause = f"{error.status} {error.message}" if isinstance(error, aiohttp.ClientResponseError) else error
-            forbidden = isinstance(error, aiohttp.ClientHttpProxyError) and error.status in PROXY_REFUSALS
-            failure = Failure(
-                "connection",
-                f"{self._url.host_port_subcomponent}: {type(error).__name__}: {cause}",
-                retryable=not (forbidden or isinstance(error, aiohttp.ClientConnectorCertificateError)),
-                sent=not isinstance(error, unsent),
-            )
+            failure = _connection_failure(error, self._url)
         else:
             return
-        raise failure
+        raise failure  # aiohttp's errors contain the request's headers, so we raise where they are not chained to ours.
 
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+def _connection_failure(error: Exception, url: URL) -> Failure:
+    is_from_proxy = isinstance(error, aiohttp.ClientHttpProxyError)
+    is_unsent = is_from_proxy or isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+    is_permanent = isinstance(error, aiohttp.ClientConnectorCertificateError)
+    cause = str(error)
+    if isinstance(error, aiohttp.ClientResponseError):
+        cause = f"{error.status} {error.message}"
+        is_permanent = is_from_proxy and error.status in PROXY_REFUSALS
+    message = f"{url.host_port_subcomponent}: {type(error).__name__}: {cause}"
+    return Failure("connection", message, retryable=not is_permanent, sent=not is_unsent)
 
 
 def proxy_for(url: URL) -> URL | None:
-    """Read once: aiohttp's own `trust_env` asks a thread on every request."""
+    """The proxy that the environment sets. aiohttp's own `trust_env` would use a thread for this on every request."""
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
@@ -147,7 +147,7 @@ def proxy_for(url: URL) -> URL | None:
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     address = web_address(proxy)
     if _is_loopback(url) and address and not _is_loopback(address):
-        return None  # From another machine, that address is not this one.
+        return None  # A proxy on another machine cannot reach this machine's loopback address.
     if proxy.startswith("socks"):
         raise SetupError("A SOCKS proxy is set, which needs client=anthropic.AsyncAnthropic(); or set NO_PROXY.")
     if address:
@@ -165,6 +165,6 @@ def _is_loopback(url: URL) -> bool:
 def web_address(text: str) -> URL | None:
     try:
         url = URL(text.strip())
-    except ValueError:  # Its message may hold a password.
+    except ValueError:  # Its message may contain a password.
         return None
     return url if url.scheme in ("http", "https") and url.host else None

@@ -10,7 +10,7 @@ from goppi.claude.errors import Failure
 from goppi.claude.headers import BETA, WORKSPACE, merged, secrets_in
 from goppi.claude.models import CLAUDE, VERTEX
 from goppi.claude.stream import Reader
-from goppi.claude.transports.base import LINGER_SECONDS, PROXY_REFUSALS, Transport, is_cloud, platform_of
+from goppi.claude.transports.base import LINGER_SECONDS, PROXY_REFUSALS, Transport, platform_of
 from goppi.core.errors import SetupError, needs_extra
 from goppi.core.values import decode
 
@@ -28,20 +28,21 @@ class SdkTransport(Transport):
         if not isinstance(client, AsyncAPIClient):
             raise SetupError(f"client= takes an async client such as AsyncAnthropic(), not {type(client).__name__}")
         if isinstance(client, anthropic.AsyncAnthropicBedrock):
-            with needs_extra("bedrock", "A Bedrock client"):  # Now, and not after a reply has been paid for.
+            with needs_extra("bedrock", "A Bedrock client"):  # Fail now, before a reply has been paid for.
                 import_module("botocore")
         self._client: Any = client
         self.platform = platform_of(client)
         self.regional = self.platform is VERTEX and getattr(client, "region", None) != "global"
-        self.first_party = not is_cloud(client)
+        self.first_party = self.platform is CLAUDE
         # The clouds' clients rewrite the body, so they need it as a dict.
         self._takes_bytes = type(client) in (anthropic.AsyncAnthropic, anthropic.AsyncAnthropicFoundry)
         own = {name.lower(): value for name, value in client.default_headers.items() if isinstance(value, str)}
         # A request's headers replace the client's, so the client's betas have to be repeated.
         self._headers = merged({BETA: own[BETA]} if BETA in own else {}, headers)
         credentials = (value for name in _CREDENTIALS if isinstance(value := getattr(client, name, None), str))
-        self.secrets = self._given = (*credentials, *secrets_in(own), *secrets_in(headers))
-        self.account = (str(client.base_url), hash(self._given), (own | headers).get(WORKSPACE))
+        self._given_secrets = (*credentials, *secrets_in(own), *secrets_in(headers))
+        self.secrets = self._given_secrets
+        self.account = (str(client.base_url), hash(self.secrets), (own | headers).get(WORKSPACE))
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
         try:
@@ -57,22 +58,18 @@ class SdkTransport(Transport):
         except (anthropic.APIConnectionError, httpx2.HTTPError) as error:
             if reader.complete:
                 return
-            cause = error.__cause__ or error
-            sent = not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
-            forbidden = isinstance(cause, httpx2.ProxyError) and str(cause).startswith(tuple(map(str, PROXY_REFUSALS)))
-            retryable = not (forbidden or "CERTIFICATE_VERIFY_FAILED" in str(cause))
-            failure = Failure("connection", f"{type(cause).__name__}: {cause}", retryable=retryable, sent=sent)
+            failure = _connection_failure(error.__cause__ or error)
         except Failure:
             raise
         except Exception as error:
             if reader.complete:
                 return
             message = _missing_package(error) or f"{type(error).__name__}: {error}"
-            if reader.status and not isinstance(error, ImportError):  # Such as a frame with a wrong checksum.
+            if reader.status and not isinstance(error, ImportError):  # A frame may have a wrong checksum, for example.
                 failure = Failure("broken_stream", message)
-            else:  # Mostly credentials that are missing or cannot be refreshed.
+            else:  # Usually the credentials are missing or cannot be refreshed.
                 failure = Failure("client", message, retryable=False, sent=bool(reader.status))
-        raise failure  # Outside the handlers: the SDK's errors hold the request's headers.
+        raise failure  # The SDK's errors contain the request's headers, so we raise where they are not chained to ours.
 
     async def _open(self, data: bytes, betas: str) -> Any:
         try:
@@ -80,7 +77,7 @@ class SdkTransport(Transport):
         except anthropic.AuthenticationError:
             if self.platform is not CLAUDE or getattr(self._client, "credentials", None) is None:
                 raise
-        # The client has dropped the refused token and will fetch another. With its retries off, only we can resend.
+        # The client has dropped the refused token and will fetch another. Its retries are off, so we must resend.
         return await self._post(data, betas)
 
     async def _post(self, data: bytes, betas: str) -> Any:
@@ -99,7 +96,7 @@ class SdkTransport(Transport):
 
     def _begin(self, response: httpx2.Response, reader: Reader) -> None:
         # A token that the client fetches for itself shows only on the request.
-        self.secrets = (*self._given, *secrets_in(response.request.headers))
+        self.secrets = (*self._given_secrets, *secrets_in(response.request.headers))
         headers = dict(response.headers)
         if request_id := headers.get("x-amzn-requestid"):
             headers.setdefault("request-id", request_id)
@@ -108,12 +105,19 @@ class SdkTransport(Transport):
         reader.begin(response.status_code, headers)
 
 
+def _connection_failure(cause: BaseException) -> Failure:
+    sent = not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+    proxy_refuses = isinstance(cause, httpx2.ProxyError) and str(cause).startswith(tuple(map(str, PROXY_REFUSALS)))
+    retryable = not (proxy_refuses or "CERTIFICATE_VERIFY_FAILED" in str(cause))
+    return Failure("connection", f"{type(cause).__name__}: {cause}", retryable=retryable, sent=sent)
+
+
 def _has_aws_frames(response: httpx2.Response) -> bool:
     return "amazon.eventstream" in response.headers.get("content-type", "")
 
 
 def _missing_package(error: Exception) -> str | None:
-    """The SDK imports a cloud's package when it first needs it, and its error names none of goppi's extras."""
+    """The SDK imports a cloud's package on first use, and its error does not say which of goppi's extras to install."""
     cause = error.__cause__ or error
     name = (cause.name or "") if isinstance(cause, ModuleNotFoundError) else ""
     extra = _EXTRAS_BY_PACKAGE.get(name.partition(".")[0])
@@ -121,7 +125,7 @@ def _missing_package(error: Exception) -> str | None:
 
 
 async def _aws_events(stream: Any) -> AsyncGenerator[bytes, None]:
-    """Bedrock's frames as server-sent events. The stream's public iterator drops pings, which show that it is alive."""
+    """Bedrock's frames as server-sent events. The SDK's public iterator drops pings, which would look like a stall."""
     async with aclosing(stream._iter_events()) as events:
         async for event in events:
             yield b"data: %b\n\n" % event.data.replace("\n", " ").encode()
