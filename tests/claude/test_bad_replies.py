@@ -76,7 +76,7 @@ def places_in(value, path=()):
 def mutated(changes):
     events = json.loads(json.dumps(VALID))
     for (*parents, last), value in changes:
-        with suppress(LookupError, TypeError):  # An earlier change has taken the place away.
+        with suppress(LookupError, TypeError):  # An earlier change has removed this place.
             holder = events
             for key in parents:
                 holder = holder[key]
@@ -114,7 +114,7 @@ async def play(*bodies):
     run = events[-1].run
     assert (await agent.aget(run.id)).to_dict() == run.to_dict()
     assert 0 <= run.cost < 1 and all(isinstance(event.text, str) for event in events if event.type == "text")
-    # Another model has the whole history rewritten, which reads more of each block.
+    # A change of model rewrites the whole history, which reads more of each block.
     other = Agent(client=server, tools=[look], store=":memory:", model="claude-opus-5")
     other._writer = agent._writer
     assert (await other.arun("More", after=run.id)).text == "Fine"

@@ -8,13 +8,14 @@ import pytest
 from aiohttp import web
 from anthropic.lib.credentials import AccessToken
 from test_stream import STOP, ending, start, text
-from wire import CLIENTS, KEY, aws_frame, gateway, play, run_at, serve
+from wire import CLIENTS, KEY, gateway, play, run_at, serve
 
 from goppi import Agent, Retries, RunError, SetupError
 from goppi.claude.models import BEDROCK, CLAUDE, FOUNDRY, VERTEX
 from goppi.claude.transports import connect
 from goppi.claude.transports.base import is_cloud
 from goppi.testing import Fault, ScriptedModel
+from goppi.testing.server import aws_frame
 
 NOWHERE = "http://127.0.0.1:9"
 OPTIONS = {

@@ -1,4 +1,4 @@
-"""Whatever goppi adds to a request unasked, it can do without."""
+"""goppi can do without every extra that it adds to a request."""
 
 import pydantic
 import pytest
@@ -82,7 +82,7 @@ def test_with_citations_the_output_schema_goes_in_the_prompt():
     assert ["output_config" in request.body for request in model.requests] == [False, True]
 
 
-def test_a_passing_fault_does_not_turn_caching_off_for_later_runs(scripted):
+def test_a_temporary_fault_does_not_turn_caching_off_for_later_runs(scripted):
     agent, model = scripted([*[Fault.status(400, "Provider returned error")] * 2, "One", "Two"])
     agent.run("Go")
     agent.run("Go")

@@ -35,7 +35,7 @@ def test_every_model_has_its_published_rates():
     assert {model: astuple(tariff(model, at=JANUARY_2027).rates(0)) for model in MODELS} == expected
 
 
-def test_pitfall_10_cache_writes_are_priced_by_their_lifetime(scripted):
+def test_cache_writes_are_priced_by_their_lifetime(scripted):
     split = {"ephemeral_5m_input_tokens": 600_000, "ephemeral_1h_input_tokens": 400_000}
     usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": M, "cache_creation": split}
     agent, _ = scripted([Reply("ok", usage=usage)], model="claude-opus-5", http=True)

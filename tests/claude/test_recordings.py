@@ -110,7 +110,7 @@ def test_every_reply_costs_what_the_price_library_says(accepted):
 
 
 def uses_the_server(request):
-    """Then the prompt grows during the request, which has an allowance of its own."""
+    """With server tools the prompt grows during the request, and a quote reserves for that separately."""
     return request.get("mcp_servers") or any(
         tool.get("allowed_callers") or not tool.get("type", "custom").startswith(("custom", "memory"))
         for tool in request.get("tools", ())
@@ -133,7 +133,7 @@ def test_the_stand_in_accepts_the_histories_that_the_api_did(accepted):
             check_history(request, lookup(request["model"]))
             rules.check_tools(request, lookup(request["model"]))
         except Refused as refusal:
-            # The API let an id recur in a later reply. Others report a 400 for that, so the stand-in stays stricter.
+            # The API let an id recur in a later reply. Users report a 400 for that, so the stand-in stays stricter.
             assert name.startswith("cross-provider-gemini") and "ids must be unique" in str(refusal), name
 
 

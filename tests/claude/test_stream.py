@@ -40,7 +40,7 @@ def text(words):
 WHOLE = sse(start(), *text("안녕 🎉"), ending(), STOP)
 
 
-def test_pitfall_9_stream_usage_is_replaced_not_added():
+def test_stream_usage_is_replaced_not_added():
     first = {"input_tokens": 7, "cache_read_input_tokens": 1000, "output_tokens": 1}
     last = {"input_tokens": None, "cache_read_input_tokens": 1000, "output_tokens": 20}
     usage = Pricer("claude-opus-5").bill(read(sse(start(usage=first), ending(usage=last), STOP))["usage"]).usage

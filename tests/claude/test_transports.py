@@ -54,7 +54,7 @@ def test_a_clients_own_betas_are_kept(way, header):
 
 
 @every_way
-def test_every_passing_failure_is_retried_by_goppi_alone(way, desk):
+def test_every_temporary_failure_is_retried_by_goppi_alone(way, desk):
     faults = [
         Fault.status(429, retry_after=0.02),
         *map(Fault.status, (408, 500, 503, 529)),
@@ -101,7 +101,7 @@ def test_a_stream_that_goes_silent_is_given_up(way):
 
 
 @pytest.mark.parametrize("way", ["aiohttp", "sdk", "bedrock"])
-def test_a_body_left_open_after_message_stop_does_not_hold_the_run(way, monkeypatch):
+def test_a_body_left_open_after_message_stop_does_not_delay_the_run(way, monkeypatch):
     monkeypatch.setattr("goppi.claude.transports.http.LINGER_SECONDS", 0.01)
     monkeypatch.setattr("goppi.claude.transports.sdk.LINGER_SECONDS", 0.01)
     assert play(way, ["ok"], server={"hold_open": True}, limits=Limits(seconds=60)).run.text == "ok"

@@ -51,7 +51,7 @@ def test_when_the_first_fails_another_leads(fault):
     model = ScriptedModel(first_then(fault), latency=0.05)
     with Clock() as clock, clock.running():
         began, runs = time.monotonic(), agent_on(model).map(PROMPTS)
-        assert time.monotonic() - began < 50  # They did not sit out their patience.
+        assert time.monotonic() - began < 50  # They did not wait for their time limit.
     assert sum(run.status == "done" for run in runs) == 8 - (fault.code == 400) and writers(runs) == 1
 
 

@@ -1,10 +1,7 @@
 """Each way of reaching the API, pointed at a loopback server that speaks its dialect."""
 
 import asyncio
-import base64
 import json
-import struct
-import zlib
 from contextlib import aclosing, asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -15,7 +12,7 @@ from goppi import Agent, Retries, RunError
 from goppi.claude.stream import Reader
 from goppi.testing import ScriptedModel
 from goppi.testing.script import Disconnect, Head
-from goppi.testing.server import serve_handler
+from goppi.testing.server import aws_frame, serve_handler
 
 KEY = "dummy-key-0123456789-abcdefghij"
 QUICK = Retries(seconds=20, first_delay=0.001)
@@ -47,24 +44,6 @@ def read(*chunks, status=200, headers=None, reader=None):
     for chunk in chunks:
         reader.feed(chunk)
     return reader.finish()
-
-
-def aws_frame(event):
-    if event["type"] == "error":
-        kinds = {"overloaded_error": "serviceUnavailableException", "invalid_request_error": "validationException"}
-        headers = {":message-type": "exception", ":exception-type": kinds[event["error"]["type"]]}
-        payload = {"message": event["error"]["message"]}
-    else:
-        headers = {":message-type": "event", ":event-type": "chunk"}
-        payload = {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}
-    head = b"".join(
-        struct.pack(f"!B{len(name)}sBH{len(value)}s", len(name), name.encode(), 7, len(value), value.encode())
-        for name, value in (headers | {":content-type": "application/json"}).items()
-    )
-    body = json.dumps(payload).encode()
-    prelude = struct.pack("!II", len(head) + len(body) + 16, len(head))
-    message = prelude + struct.pack("!I", zlib.crc32(prelude)) + head + body
-    return message + struct.pack("!I", zlib.crc32(message))
 
 
 def gateway(model, seen, *, hold_open=False, tamper=bytes):

@@ -39,7 +39,7 @@ def verdict(request):
 
 
 def unsigned(message):
-    """The stand-in cannot check the API's signatures, and takes redacted thinking on trust."""
+    """The stand-in cannot check the API's signatures, but it accepts any redacted thinking."""
     if not isinstance(message.get("content"), list):
         return message
     redacted = {"type": "redacted_thinking", "data": "x"}

@@ -38,7 +38,7 @@ def test_a_connection_that_arrives_as_the_server_stops_is_closed():
 
 
 @pytest.mark.parametrize("hangs_up", [False, True])
-def test_a_connection_whose_answer_nobody_reads_is_closed(hangs_up):
+def test_a_connection_whose_response_nobody_reads_is_closed(hangs_up):
     written = threading.Event()
 
     async def answer(request):

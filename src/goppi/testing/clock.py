@@ -1,4 +1,4 @@
-"""Time that a test moves. The process's clocks skip to the next timer, but only while nothing is being done."""
+"""A clock for tests. It makes the process's clocks skip to the next timer, but only while no work is going on."""
 
 import asyncio
 import concurrent.futures
@@ -14,12 +14,13 @@ from weakref import WeakSet
 
 from goppi.runtime import threads
 
-_PATIENCE = 10  # Real seconds; work that shows no progress for longer is taken to be waiting for the test.
-_NAP = 0.0002
+_PATIENCE = 10  # If work shows no progress for this many real seconds, we assume that it waits for the test.
+_POLL_SECONDS = 0.0002
 _TICK = 1e-6  # A clock that stands still moves by this much when it is read, so that events keep their order.
-_real_monotonic, _call_uncounted = time.monotonic, asyncio.BaseEventLoop.call_soon_threadsafe
+_real_monotonic = time.monotonic
+_call_uncounted = asyncio.BaseEventLoop.call_soon_threadsafe
 _unskipped: Callable[[], float] = _real_monotonic
-_skipped = 0.0  # By every clock so far: monotonic time must not go back when one ends.
+_skipped = 0.0  # The seconds that all clocks have skipped. Monotonic time must not go back when a clock ends.
 
 
 def _monotonic() -> float:
@@ -41,16 +42,18 @@ class Clock:
         self._loops: WeakSet[asyncio.BaseEventLoop] = WeakSet()
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._order = itertools.count()
-        self._callbacks = 0
+        self._callbacks = 0  # How many callbacks all loops have been given. While this grows, work is going on.
         self._working: set[object] = set()  # Jobs on goppi's threads.
         self._job = threading.local()
         self._sleepers: dict[concurrent.futures.Future[None], tuple[float, object]] = {}
-        self._running = 0
+        self._running = 0  # How many `running()` blocks are open.
         self._open = False
 
     def __enter__(self) -> Self:
-        epoch, loop_type = time.time() - _monotonic(), asyncio.BaseEventLoop
-        call_at, submit = loop_type.call_at, threads.submit
+        epoch = time.time() - _monotonic()
+        loop_type = asyncio.BaseEventLoop
+        call_at = loop_type.call_at
+        submit = threads.submit
 
         def counting(schedule: Callable[..., asyncio.Handle]) -> Callable[..., asyncio.Handle]:
             def counted(loop: Any, *args: Any, **kwargs: Any) -> asyncio.Handle:
@@ -70,12 +73,12 @@ class Clock:
         time.monotonic = _monotonic
         self._patches = ExitStack()
         self._patches.enter_context(patch.object(time, "time", lambda: epoch + _monotonic()))
-        soon, safely = counting(loop_type.call_soon), counting(_call_uncounted)
-        self._patches.enter_context(
-            patch.multiple(loop_type, call_soon=soon, call_soon_threadsafe=safely, call_at=noted)
-        )
+        self._patches.enter_context(patch.object(loop_type, "call_soon", counting(loop_type.call_soon)))
+        self._patches.enter_context(patch.object(loop_type, "call_soon_threadsafe", counting(_call_uncounted)))
+        self._patches.enter_context(patch.object(loop_type, "call_at", noted))
         self._patches.enter_context(patch.object(threads, "submit", lambda job: submit(self._tracked(job))))
-        self._open, self._driver = True, threading.Thread(target=self._drive, name="goppi-clock", daemon=True)
+        self._open = True
+        self._driver = threading.Thread(target=self._drive, name="goppi-clock", daemon=True)
         self._driver.start()
         return self
 
@@ -88,7 +91,7 @@ class Clock:
         self._wake(float("inf"))
 
     def advance(self, seconds: float) -> None:
-        """Jump at once, as between a run that waits for a person and its `resume`."""
+        """Jump forward at once, for example between a run that waits for a person and its `resume`."""
         global _skipped
         self._check(seconds)
         with self._changed:
@@ -96,7 +99,7 @@ class Clock:
         self._ping()
 
     def sleep(self, seconds: float) -> None:
-        """For a sync tool. Each timer that falls due meanwhile fires on time, and what it starts can finish."""
+        """Sleep in a sync tool. Each timer that falls due meanwhile fires on time, and what it starts can finish."""
         self._alarm(seconds, getattr(self._job, "token", None)).result()
 
     async def asleep(self, seconds: float) -> None:
@@ -150,21 +153,22 @@ class Clock:
         return tracked
 
     def _drive(self) -> None:
+        """The clock's own thread. Each time that all work has stopped, it skips to what is due next."""
         global _skipped
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._sleepers or self._running or not self._open)
                 if not self._open:
                     return
-            settled_at = self._settle()
+            callbacks_when_idle = self._wait_until_idle()
             with self._changed:
-                if settled_at != self._callbacks or self._working:
+                if callbacks_when_idle != self._callbacks or self._working:
                     continue
                 if (due := self._next_due()) is not None:
                     _skipped += max(0, due - _monotonic())
                 self._wake(_monotonic())
                 if due is None:
-                    self._changed.wait(_NAP)
+                    self._changed.wait(_POLL_SECONDS)
 
     def _next_due(self) -> float | None:
         self._sleepers = {alarm: sleep for alarm, sleep in self._sleepers.items() if not alarm.cancelled()}
@@ -183,29 +187,37 @@ class Clock:
                 with suppress(concurrent.futures.InvalidStateError):
                     alarm.set_result(None)
 
-    def _settle(self) -> int:
-        """Until every loop has looked at its sockets several times in a row, and found nothing to do."""
-        quiet, seen, deadline = 0, self._callbacks, _real_monotonic() + _PATIENCE
-        while quiet < 3 and self._open:
-            unanswered = [ping for ping in self._ping() if not ping.wait(0.1)]
+    def _wait_until_idle(self) -> int:
+        """Wait until every loop has polled its sockets several times in a row and found nothing to do.
+
+        Returns the number of callbacks at that moment.
+        """
+        idle_rounds = 0
+        seen = self._callbacks
+        deadline = _real_monotonic() + _PATIENCE
+        while idle_rounds < 3 and self._open:
+            busy_loops = [ping for ping in self._ping() if not ping.wait(0.1)]
             if self._working:
-                time.sleep(_NAP)
+                time.sleep(_POLL_SECONDS)
             if seen != self._callbacks:
-                quiet, seen, deadline = 0, self._callbacks, _real_monotonic() + _PATIENCE
+                idle_rounds = 0
+                seen = self._callbacks
+                deadline = _real_monotonic() + _PATIENCE
                 continue
-            quiet = 0 if unanswered or self._working else quiet + 1
+            idle_rounds = 0 if busy_loops or self._working else idle_rounds + 1
             if _real_monotonic() > deadline:
                 self._working.clear()
                 break
         return seen
 
     def _ping(self) -> list[threading.Event]:
-        """A loop that sleeps knows nothing of a jump until it is woken."""
+        """Wake every loop, since one that sleeps does not notice a jump. Each loop sets its event when it has woken."""
         with self._changed:
             loops = [loop for loop in self._loops if loop.is_running()]
         pings = []
         for loop in loops:
-            with suppress(RuntimeError):  # It has just closed.
-                _call_uncounted(loop, (answered := threading.Event()).set)
-                pings.append(answered)
+            with suppress(RuntimeError):  # The loop has just closed.
+                woken = threading.Event()
+                _call_uncounted(loop, woken.set)
+                pings.append(woken)
         return pings

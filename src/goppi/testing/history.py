@@ -1,4 +1,7 @@
-"""The API's rules for `messages`. Paths in errors count messages and blocks as they were sent."""
+"""The API's rules for `messages`, including the signatures of thinking.
+
+Paths in errors count messages and blocks as they were sent.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,6 +18,11 @@ _SOURCES = ("image", "document", "search_result", "container_upload")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _LONGEST_NAME = 200
 _MOST_MESSAGES = 100_000
+_INVALID_SIGNATURE = "Invalid `signature` in `thinking` block"
+_BOUND_ELSEWHERE = (
+    "The block is bound to a different conversation. Remove the block, or set "
+    '`thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
+)
 
 Place: TypeAlias = tuple[int, int]  # The index of a message, and of a block in it.
 Source: TypeAlias = tuple[str, Json]  # The path and the block of an image, a document, a search result or an upload.
@@ -30,23 +38,23 @@ class _Turn:
 
 
 def check_history(body: Json, model: Model) -> list[Source]:
-    """Raise `Refused` at the first rule that the messages break. The result is for the rules about media."""
+    """Raise `Refused` at the first rule that the messages break. Returns the sources, for the rules in `media`."""
     require(body["messages"], "messages: at least one message is required")
     require(len(body["messages"]) <= _MOST_MESSAGES, f"messages: List should have at most {_MOST_MESSAGES} items")
     turns = _merged(body["messages"])
-    walk = _Walk(body)
+    check = _HistoryCheck(body)
     for number, turn in enumerate(turns):
         _check_texts(turn)
         if turn.role == "assistant":
-            walk.reply(turn)
+            check.reply(turn)
         elif turn.role == "user":
-            walk.user(turn, number)
+            check.user(turn, number)
         else:
-            walk.system(turn)
+            check.system(turn)
             _check_system_place(turns, number, model)
-    walk.check_citations()
-    walk.check_end(turns[-1], model)
-    return walk.sources
+    check.check_citations()
+    check.check_end(turns[-1], model)
+    return check.sources
 
 
 def declined(content: list[Json]) -> set[int]:
@@ -67,7 +75,8 @@ def _path(place: Place) -> str:
 def _merged(messages: list[Json]) -> list[_Turn]:
     turns: list[_Turn] = []
     for number, message in enumerate(messages):
-        role, content = message["role"], message.get("content")
+        role = message["role"]
+        content = message.get("content")
         if role not in ("user", "assistant", "system"):
             raise Refused(f"messages.{number}.role: Input should be 'user', 'assistant' or 'system'")
         if not (content or (role == "system" and message.get("output_config"))):
@@ -100,26 +109,27 @@ def _is_from_code(call: Json) -> bool:
     return bool(call.get("caller")) and call["caller"]["type"] != "direct"
 
 
-class _Walk:
+class _HistoryCheck:
     """Goes through the turns in order, and remembers which calls are open and what can be cited."""
 
     def __init__(self, body: Json) -> None:
         self._body = body
         self._tools: dict[str | None, Json] = {tool.get("name"): tool for tool in body.get("tools", ())}
-        self._unanswered: dict[str, Json] = {}  # The calls of the last reply, by id.
-        self._last_reply = 0  # The index of its message.
-        self._claudes_ids: set[str] = set()
+        self._open_calls: dict[str, Json] = {}  # The calls of the last reply, by id.
+        self._last_reply = 0  # The index of the last reply's message.
+        self._claude_ids: set[str] = set()
         self._running: dict[str, Json] = {}  # Calls in the background, which later messages may answer again.
-        self._server_calls: set[str] = set()  # Those that have no result yet.
-        self._code_waits = False  # The last user turn answers calls that a program on the server made.
+        self._server_calls: set[str] = set()  # The ids of the server's calls that have no result yet.
+        self._code_waits = False  # The last user turn has results of calls that a program on the server made.
         self._cited: list[tuple[Place, Json]] = []
         self._searched_urls: set[str] = set()
         self._fetched_documents = 0
         self.sources: list[Source] = []
 
     def reply(self, turn: _Turn) -> None:
-        self._require_answers()
-        self._last_reply, self._code_waits = turn.first, False
+        self._require_results()
+        self._last_reply = turn.first
+        self._code_waits = False
         if turn.blocks[-1][1]["type"] in THINKING:
             raise Refused(f"messages.{turn.first}: The final block in an assistant message cannot be `thinking`.")
         for place, block in turn.blocks:
@@ -138,11 +148,11 @@ class _Walk:
 
     def _call(self, place: Place, call: Json) -> None:
         kind = call["type"]
-        if call["id"] in self._unanswered or call["id"] in self._claudes_ids:
+        if call["id"] in self._open_calls or call["id"] in self._claude_ids:
             raise Refused(f"{_path(place)}: `tool_use` ids must be unique")
-        # Recorded traffic has another maker's id recur in a later reply. For Claude's own, users report a 400.
+        # In recorded traffic, another maker's id recurs in a later reply. For Claude's own ids, users report a 400.
         if call["id"].startswith(("toolu_", "srvtoolu_")):
-            self._claudes_ids.add(call["id"])
+            self._claude_ids.add(call["id"])
         if not isinstance(call["input"], dict):
             raise Refused(f"{_path(place)}.{kind}.input: Input should be a valid dictionary")
         if kind == "server_tool_use":
@@ -156,7 +166,7 @@ class _Walk:
             raise Refused(f"{_path(place)}.tool_use.name: String should have at most {_LONGEST_NAME} characters")
         if call.get("cache_control") and _is_from_code(call):
             raise Refused(f"{_path(place)}.cache_control: not allowed on a `tool_use` from code execution")
-        self._unanswered[call["id"]] = call
+        self._open_calls[call["id"]] = call
 
     def _check_fallback(self, number: int) -> None:
         content = self._body["messages"][number]["content"]
@@ -179,21 +189,21 @@ class _Walk:
                 self._fetched_documents += 1
 
     def user(self, turn: _Turn, number: int) -> None:
-        self._code_waits = any(map(_is_from_code, self._unanswered.values()))
-        answered: set[str] = set()
+        self._code_waits = any(map(_is_from_code, self._open_calls.values()))
+        with_result: set[str] = set()
         for merged_index, (place, block) in enumerate(turn.blocks):
             if block["type"] != "tool_result":
-                self._require_answers()  # Results must come first.
+                self._require_results()  # Results must come first.
                 self._user_block(place, block)
                 continue
             call_id = block["tool_use_id"]
-            if call_id in answered:
+            if call_id in with_result:
                 raise Refused(
                     f"{_path(place)}: each tool_use must have a single result. "
                     f"Found multiple `tool_result` blocks with id: {call_id}"
                 )
-            answered.add(call_id)
-            call = self._unanswered.pop(call_id, None) or self._running.pop(call_id, None)
+            with_result.add(call_id)
+            call = self._open_calls.pop(call_id, None) or self._running.pop(call_id, None)
             if call is None:
                 # Recorded traffic shows that this error counts the messages after they were merged.
                 raise Refused(
@@ -202,7 +212,7 @@ class _Walk:
                     "previous message."
                 )
             self._result(place, block, call)
-        self._require_answers()
+        self._require_results()
 
     def _user_block(self, place: Place, block: Json) -> None:
         kind = block["type"]
@@ -252,7 +262,7 @@ class _Walk:
             self._running[call["id"]] = call
 
     def system(self, turn: _Turn) -> None:
-        self._require_answers()
+        self._require_results()
         for place, block in turn.blocks:
             is_cleared = self._body["messages"][place[0]].get("clear_at") == "next_user_message"
             if is_cleared and block.get("cache_control"):
@@ -266,11 +276,11 @@ class _Walk:
     def _require_tool(self, name: str) -> None:
         require(name in self._tools, f"Tool reference '{name}' not found in available tools")
 
-    def _require_answers(self) -> None:
-        if self._unanswered:
+    def _require_results(self) -> None:
+        if self._open_calls:
             raise Refused(
                 f"messages.{self._last_reply}: `tool_use` ids were found without `tool_result` blocks immediately "
-                f"after: {', '.join(self._unanswered)}. Each `tool_use` block must have a corresponding "
+                f"after: {', '.join(self._open_calls)}. Each `tool_use` block must have a corresponding "
                 "`tool_result` block in the next message."
             )
 
@@ -300,7 +310,7 @@ class _Walk:
             return
         resumes = (body.get("resumption") or {}).get("token")
         if not resumes:
-            self._require_answers()
+            self._require_results()
         last = turn.blocks[-1][1]
         if last["type"] == "text" and last["text"][-1].isspace():
             raise Refused("messages: final assistant content cannot end with trailing whitespace")
@@ -312,7 +322,7 @@ class _Walk:
 
 
 def _sources_in(at: str, block: Json) -> Iterator[Source]:
-    """The block, and the images in a document that is made of blocks."""
+    """The block itself and, if it is a document that is made of blocks, the images in it."""
     yield at, block
     match block:
         case {"type": "document", "source": {"type": "content", "content": list(parts)}}:
@@ -321,15 +331,12 @@ def _sources_in(at: str, block: Json) -> Iterator[Source]:
                     yield f"{at}.document.source.content.content.{index}", part
 
 
-_INVALID = "Invalid `signature` in `thinking` block"
-_BOUND = (
-    "The block is bound to a different conversation. Remove the block, or set "
-    '`thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
-)
-
-
 class Signer:
-    """Walks a conversation. The oldest or the newest thinking may be removed, but none from the middle."""
+    """Checks the signatures in a request, and signs the thinking of its reply.
+
+    A signature binds a block to its text and to an account. On newer models it also binds the block to all that came
+    before it. The oldest or the newest thinking may be removed, but none from the middle.
+    """
 
     def __init__(self, body: Json, positions: Iterable[Position], *, binds: bool, account: str | None) -> None:
         self._body = body
@@ -338,7 +345,7 @@ class Signer:
         self._prefix = b""
         self._last_thinking = ""
         self._setup = b""  # The prefix of the tools and the system prompt alone.
-        self.dropped: list[Json] = []  # For a reply's `input_transformations`.
+        self.dropped: list[Json] = []  # The reply reports these in `input_transformations`.
         for position in positions:
             kind = position.block.get("type")
             if kind == "thinking":
@@ -369,7 +376,7 @@ class Signer:
         }
 
     def _resume(self, block: Json) -> None:
-        """Turns that directly follow a summary keep their thinking, if the setup is what it was."""
+        """Turns that directly follow a summary keep their thinking, if the setup has not changed."""
         place, _, own = block["signature"].rpartition(".")
         if None in block.values() or chain(place.encode(), block["content"].encode()).hex() != own:
             raise Refused(f"{path_of(self._body, block)}: The `compaction` block was altered")
@@ -384,11 +391,11 @@ class Signer:
         except ValueError:
             genuine = False
         if not genuine:
-            raise Refused(f"{path_of(self._body, block)}: {_INVALID}")
+            raise Refused(f"{path_of(self._body, block)}: {_INVALID_SIGNATURE}")
         if at_sign + account != self._account:
-            self._mismatch(block, "organization_binding_mismatch", Unforeseen, _INVALID)
+            self._mismatch(block, "organization_binding_mismatch", Unforeseen, _INVALID_SIGNATURE)
         elif self._binds and (prefix != self._prefix.hex() or self._last_thinking not in ("", previous)):
-            self._mismatch(block, "prefix_binding_mismatch", Refused, f"{_INVALID}. {_BOUND}")
+            self._mismatch(block, "prefix_binding_mismatch", Refused, f"{_INVALID_SIGNATURE}. {_BOUND_ELSEWHERE}")
         else:
             self._last_thinking = own
 

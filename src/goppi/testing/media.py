@@ -32,7 +32,7 @@ class _File:
 
 
 class MediaRules:
-    """It remembers what it found in each file, because a conversation sends its files again with every request."""
+    """The checks remember what they found in each file, because every request sends the files again."""
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
@@ -67,7 +67,9 @@ class MediaRules:
             raise Unforeseen(f"Too much media: {pages} document pages + {images} images > {most}")
 
     def _image(self, at: str, source: Json, images: int) -> _File:
-        declared, size, limit = source["media_type"], len(source["data"]), self._platform.image_bytes
+        declared = source["media_type"]
+        size = len(source["data"])
+        limit = self._platform.image_bytes
         if declared not in _IMAGE_TYPES:
             raise Refused(f"{at}.media_type: Input should be 'image/jpeg', 'image/png', 'image/gif' or 'image/webp'")
         require(size, f"{at}: image cannot be empty")
@@ -128,7 +130,7 @@ def _read_image(data: bytes) -> _File:
 
 
 def _read_pdf(data: bytes) -> _File:
-    """It looks for the marks of pages and of a password, and does not parse the file."""
+    """Search the bytes for pages and for a password. The file is not parsed."""
     pages = len(_PDF_PAGE.findall(data))
     for packed in _PDF_PACKED_OBJECTS.finditer(data):
         with suppress(zlib.error):

@@ -30,12 +30,18 @@ from goppi.testing.usage import PromptCache, positions_of
 
 SUMMARY = "The work so far went well, and the task is not finished yet."
 _PING = frame({"type": "ping"})
-_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # Others are free until there is output.
+_BILLED_REFUSALS = (
+    "bio",
+    "frontier_llm",
+    "reasoning_extraction",
+)  # Other refusals are free if they come before any output.
 
 
-class Gatekeeper(Protocol):
+class RateLimiter(Protocol):
+    """What `rate_limits=` takes. `RateLimits` is one, and a test may write its own."""
+
     def admit(self, body: Json, usage: Json, now: float, /) -> Mapping[str, str]:
-        """The response's headers; or raise `Refused` with status 429. `usage` has the input counts."""
+        """Return the response's headers, or raise `Refused` with status 429. `usage` has the input counts."""
 
     def spent(self, output_tokens: int, now: float, /) -> None: ...
 
@@ -48,7 +54,7 @@ class ScriptedModel(Transport):
     client should not have sent. Refusals that no client could foresee go in `unforeseen`, and fail no test.
 
     Args:
-        platform: Whose limits, policies and error bodies apply.
+        platform: The platform whose limits, policies and error bodies apply.
         account: Thinking that was signed under another account is refused.
         needs_workspace: The key is not scoped to a workspace, so each request must name one in a header.
         structured_outputs: Whether `strict` and an output format are allowed; by default, as on the platform.
@@ -57,10 +63,10 @@ class ScriptedModel(Transport):
         latency: Seconds before a response begins.
         pace: Seconds between the events of a stream.
         thinks: Begin each reply with signed thinking, on the models that bind it.
-        summary: The step that answers every request for a compaction, which takes none from `script`.
+        summary: The step that is played for every request for a compaction. Those take no step from `script`.
         window: A smaller context window than the model's. Requests past it count in `overflows` and fail no test.
         rate_limits: Decides which requests get a 429. These count in `rate_limited` and take no step.
-        keeps_requests: Off for long runs, whose requests add up.
+        keeps_requests: Keep each request in `requests`. Turn this off to save memory in long runs.
     """
 
     def __init__(
@@ -78,7 +84,7 @@ class ScriptedModel(Transport):
         thinks: bool = True,
         summary: Step = SUMMARY,
         window: int | None = None,
-        rate_limits: Gatekeeper | None = None,
+        rate_limits: RateLimiter | None = None,
         keeps_requests: bool = True,
     ) -> None:
         if isinstance(script, str | dict):
@@ -96,17 +102,24 @@ class ScriptedModel(Transport):
         self._containers = Containers()
         self._function = script if callable(script) else None
         self._steps: deque[Step] = deque(() if callable(script) else script)
-        self.latency, self.pace, self.thinks = latency, pace, thinks
-        self.summary, self.window, self.rate_limits = summary, window, rate_limits
+        self.latency = latency
+        self.pace = pace
+        self.thinks = thinks
+        self.summary = summary
+        self.window = window
+        self.rate_limits = rate_limits
         self.requests: list[Request] = []
-        self.request_count = self.overflows = self.rate_limited = 0
+        self.request_count = 0
+        self.overflows = 0
+        self.rate_limited = 0
         self.refusals: list[str] = []
         self.unforeseen: list[str] = []
         self.usage = Usage()
         self.bill = 0.0  # US dollars, simulated.
         self.cache = PromptCache(collapses_runs=self.platform is not BEDROCK)
         self._keeps_requests = keeps_requests
-        self._ids = (f"{tag}{number:06}" for tag in [os.urandom(3).hex()] for number in itertools.count(1))
+        tag = os.urandom(3).hex()  # Two stand-ins must not give the same id to calls of one conversation.
+        self._ids = (f"{tag}{number:06}" for number in itertools.count(1))
         self._lock = threading.Lock()
 
     def serve(self) -> AbstractContextManager[str]:
@@ -116,7 +129,7 @@ class ScriptedModel(Transport):
         return serve_platform(self.respond, self.platform)
 
     def expire_containers(self) -> None:
-        """From now on, the id of each container so far gets a 404."""
+        """From now on, a request that names any of the containers so far gets a 404."""
         with self._lock:
             self._containers.expire()
 
@@ -147,32 +160,24 @@ class ScriptedModel(Transport):
     async def respond(self, data: bytes, headers: Mapping[str, str]) -> AsyncGenerator[Head | bytes, None]:
         """The head of the response, and then its body in pieces."""
         with self._lock:
-            request_id, accepted = f"req_{next(self._ids)}", None
+            request_id = f"req_{next(self._ids)}"
             head = {"request-id": request_id, "content-type": "application/json"}
             self.request_count += 1
             try:
-                valid = self._accept(data, headers)
-                step: Content | Fault | None = self._own_refusal(valid.request)
-                if self.rate_limits and step is None:
-                    head |= self.rate_limits.admit(valid.request.body, valid.cache.usage, valid.at)
-                accepted = valid
+                accepted = self._accept(data, headers)
+                own_refusal = self._own_refusal(accepted.request)
+                if self.rate_limits and not own_refusal:
+                    head |= self.rate_limits.admit(accepted.request.body, accepted.cache.usage, accepted.at)
             except Refused as refusal:
                 head |= refusal.headers
-                if refusal.status == 429:
-                    self.rate_limited += 1
-                elif self.window and isinstance(refusal, TooLong):
-                    self.overflows += 1
-                elif isinstance(refusal, Unforeseen):
-                    self.unforeseen.append(str(refusal))
-                else:
-                    self.refusals.append(str(refusal))
-                step = Fault.status(refusal.status, str(refusal))
-        if step is None:
-            assert accepted
-            step = self._next_step(accepted.request)
+                accepted = None
+                step: Content | Fault = self._count_refusal(refusal)
+        if accepted:
+            step = own_refusal or self._next_step(accepted.request)
         fault = step if isinstance(step, Fault) else None
         reply = as_reply((step.after or Reply()) if isinstance(step, Fault) else step)
-        await asyncio.sleep(0 if not accepted else self.latency if reply.latency is None else reply.latency)
+        latency = self.latency if reply.latency is None else reply.latency
+        await asyncio.sleep(latency if accepted else 0)
 
         if fault and fault.kind == "status":
             yield Head(fault.code, head | dict(fault.headers))
@@ -181,45 +186,67 @@ class ScriptedModel(Transport):
         assert accepted
         if not fault or fault.after is not None:
             streams = accepted.request.body.get("stream")
-            with self._lock:
-                self.cache.store(accepted.cache, accepted.at)
-                message = generate(accepted, reply, self._ids, thinks=self.thinks)
-                message |= self.cache.diagnose(accepted.request.body, accepted.cache, message["id"])
-                if reply.container:
-                    message["container"] = self._containers.give(reply.container, accepted.request.body, accepted.at)
+            message = self._generate(accepted, reply)
             yield Head(200, head | ({"content-type": "text/event-stream"} if streams else {}))
             first_pass = None if "compaction" in accepted.request.body else accepted.cache.usage | reply.usage
-            events = stream_events(message, first_pass)[: -2 if fault else None]
-            pace, sent = self.pace if reply.pace is None else reply.pace, 0
+            events = stream_events(message, first_pass)
+            if fault:
+                events = events[:-2]  # The stream breaks before message_delta and message_stop.
+            pace = self.pace if reply.pace is None else reply.pace
+            sent = 0
             try:
                 if pace and streams:
-                    for sent, event in enumerate(events, 1):  # noqa: B007
+                    for event in events:
+                        sent += 1
                         yield frame(event)
                         await asyncio.sleep(pace)
                 else:
                     sent = len(events)
                     yield b"".join(map(frame, events)) if streams else encode(message)
-            finally:  # A client that hangs up pays for what was generated until then.
+            finally:  # A client that disconnects pays for what was generated until then.
                 self._charge(message, sent / len(events))
-        if fault and fault.kind == "error_event":
-            yield frame({"type": "error", "error": fault.error})
-        elif fault and fault.kind == "disconnect":
-            raise Disconnect
-        elif fault and fault.kind == "stall":
-            await asyncio.Event().wait()
-        elif fault and fault.kind == "pings":
-            if fault.after is None:
-                yield Head(200, head | {"content-type": "text/event-stream"})
-            while True:
-                yield _PING
-                await asyncio.sleep(fault.every)
+        match fault:
+            case Fault(kind="error_event"):
+                yield frame({"type": "error", "error": fault.error})
+            case Fault(kind="disconnect"):
+                raise Disconnect
+            case Fault(kind="stall"):
+                await asyncio.Event().wait()
+            case Fault(kind="pings"):
+                if fault.after is None:
+                    yield Head(200, head | {"content-type": "text/event-stream"})
+                while True:
+                    yield _PING
+                    await asyncio.sleep(fault.every)
+
+    def _count_refusal(self, refusal: Refused) -> Fault:
+        if refusal.status == 429:
+            self.rate_limited += 1
+        elif self.window and isinstance(refusal, TooLong):
+            self.overflows += 1
+        elif isinstance(refusal, Unforeseen):
+            self.unforeseen.append(str(refusal))
+        else:
+            self.refusals.append(str(refusal))
+        return Fault.status(refusal.status, str(refusal))
+
+    def _generate(self, accepted: Accepted, reply: Reply) -> Json:
+        body = accepted.request.body
+        with self._lock:
+            self.cache.store(accepted.cache, accepted.at)
+            message = generate(accepted, reply, self._ids, thinks=self.thinks)
+            message |= self.cache.diagnose(body, accepted.cache, message["id"])
+            if reply.container:
+                message["container"] = self._containers.give(reply.container, body, accepted.at)
+        return message
 
     def _accept(self, data: bytes, headers: Mapping[str, str]) -> Accepted:
         try:
             request = Request(decode(data), headers)
             if self._keeps_requests:
                 self.requests.append(request)
-            body, now = request.body, time.time()
+            body = request.body
+            now = time.time()
             if len(data) > self.platform.request_bytes:
                 raise Refused("Request exceeds the maximum size", 413)
             model = rules.listed_model(self.platform, body["model"])
@@ -228,17 +255,18 @@ class ScriptedModel(Transport):
             sources = check_history(body, model)
             rules.check_compaction(body, request.betas, model)
             positions = positions_of(body)
-            size, window = sum(position.tokens for position in positions), self.window or model.window
+            size = sum(position.tokens for position in positions)
+            window = self.window or model.window
             if size > window:
                 raise TooLong(f"prompt is too long: {size} tokens > {window} maximum")
             cites = any((block.get("citations") or {}).get("enabled") for _, block in sources)
             cached = self.cache.look_up(body, positions, model.min_cached, now, cites=cites)
-            # The checks that may raise `Unforeseen` come last, so that they hide no fault of the client's.
+            # The checks that may raise `Unforeseen` come last, so that they never hide a mistake of the client.
             signer = Signer(body, positions, binds=model.binds_thinking, account=self._account_name)
             self._media.check(body, sources, model)
             self._containers.check(body, now)
             self._check_policies(request)
-            return Accepted(request, model, signer, cached, window - size, now)
+            return Accepted(request=request, model=model, signer=signer, cache=cached, room=window - size, at=now)
         except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise Refused(f"The request body is malformed: {type(error).__name__}: {error}") from None
 
@@ -260,7 +288,7 @@ class ScriptedModel(Transport):
             fault = self.refuses(request) if self.refuses else None
             if not isinstance(fault, Fault | None):
                 raise TypeError(f"it must return a Fault or None, not {type(fault).__name__}")
-        except Exception as error:  # Such as a failed assertion, which must reach the test.
+        except Exception as error:  # A failed assertion in the function must reach the test.
             raise Refused(f"refuses= failed: {type(error).__name__}: {error}") from None
         if fault:
             self.unforeseen.append(fault.error.get("message", fault.kind))
@@ -274,15 +302,16 @@ class ScriptedModel(Transport):
                 raise AssertionError("the script has no step left")
             step = self.summary if request.wants_summary else self._function or self._steps.popleft()
             return step(request) if callable(step) else step
-        except Exception as error:  # Such as a failed assertion in a step, which must reach the test.
-            self.refusals.append(message := f"The script failed: {type(error).__name__}: {error}")
-            return Fault.status(400, f"model: {message}")  # It names a setting, so that no repair is tried.
+        except Exception as error:  # A failed assertion in a step must reach the test.
+            message = f"The script failed: {type(error).__name__}: {error}"
+            self.refusals.append(message)
+            return Fault.status(400, f"model: {message}")  # goppi tries no repair for an error that names a setting.
 
     def _charge(self, message: Json, share_sent: float) -> None:
-        usage = dict(message["usage"])
-        parts = usage["iterations"] = [dict(part) for part in usage.get("iterations") or [message["usage"]]]
+        usage = message["usage"]
+        parts = [dict(part) for part in usage.get("iterations") or [usage]]
         parts[-1]["output_tokens"] = int(parts[-1].get("output_tokens", 0) * share_sent)
-        bill = Pricer(message["model"]).bill(usage)
+        bill = Pricer(message["model"]).bill(usage | {"iterations": parts})
         with self._lock:
             self.usage += bill.usage
             self.bill += 0 if _is_free(message) else bill.cost

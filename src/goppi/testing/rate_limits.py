@@ -12,7 +12,8 @@ _TOKENS_ROUNDED_TO = 1_000
 class _Bucket:
     def __init__(self, per_minute: int, seconds: int) -> None:
         self.rate = per_minute / 60
-        self.capacity = self.level = max(1, self.rate * seconds)
+        self.capacity = max(1, self.rate * seconds)
+        self.level = self.capacity
         self._at = 0.0
 
     def take(self, amount: float, now: float) -> None:
@@ -20,7 +21,7 @@ class _Bucket:
         self._at = now
 
     def seconds_until(self, amount: float) -> float:
-        """A full bucket admits any request, and goes into debt."""
+        """A full bucket admits a request of any size, and its level then falls below zero."""
         return max(0, min(amount, self.capacity) - self.level) / self.rate
 
 
@@ -28,7 +29,7 @@ class RateLimits:
     """For `ScriptedModel(rate_limits=)`. Each limit is for a minute. Cache reads and `max_tokens` do not count.
 
     Args:
-        per_second: Also refuse a burst of over a second's share. As with the API, the headers do not show this.
+        per_second: Also enforce a sixtieth of each limit every second. As on the API, the headers do not show this.
     """
 
     def __init__(

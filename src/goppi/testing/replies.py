@@ -1,4 +1,4 @@
-"""From a step of the script to the message that the API would send."""
+"""What the stand-in sends: a step of the script as a message, that message as a stream, or an error's body."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,22 +9,40 @@ from goppi.core.values import Json, encode, text_of
 from goppi.testing.history import Signer, declined
 from goppi.testing.rules import BINDING_BETA, VERTEX_POLICY
 from goppi.testing.script import Reply, Request, thinking
-from goppi.testing.usage import Lookup, block_tokens, position
+from goppi.testing.usage import Lookup, as_text, block_tokens, position
+
+_DELTA_LENGTH = 16  # In characters. A long text has longer deltas, so that there are not too many.
+_MOST_DELTAS = 200
+_STREAMED_INPUT = ("tool_use", "server_tool_use", "mcp_tool_use")
+_AT_THE_END = ("stop_reason", "stop_sequence", "stop_details", "container")
+_GOOGLE_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    413: "INVALID_ARGUMENT",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    529: "UNAVAILABLE",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Accepted:
+    """A request that has passed every rule, and what the checks found out about it."""
+
     request: Request
     model: Model
     signer: Signer
     cache: Lookup
-    room: int  # What the window leaves for the reply.
+    room: int  # The tokens that the context window leaves for the reply.
     at: float
 
 
 def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bool) -> Json:
     body = accepted.request.body
-    content, stop_reason = [dict(block) for block in reply.content], reply.stop_reason
+    content = [dict(block) for block in reply.content]
+    stop_reason = reply.stop_reason
     thinks = thinks and accepted.model.binds_thinking and "thinking" not in [b["type"] for b in content]
     if thinks and content and body.get("thinking", {}).get("type", "adaptive") == "adaptive":
         content.insert(0, thinking())
@@ -32,24 +50,26 @@ def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bo
     least = 0 if stop_reason == "refusal" else 1
     output = reply.usage.get("output_tokens", max(least, sum(map(block_tokens, written))))
     if output > (most := min(body["max_tokens"], accepted.room)):
-        content, output = _cut(content, most / output), most
+        content = _cut(content, most / output)
+        output = most
         stop_reason = "max_tokens" if most == body["max_tokens"] else "model_context_window_exceeded"
-    usage = _over_all_passes(accepted.cache.usage, content, body) | reply.usage | {"output_tokens": output}
+    usage = _usage_of_all_passes(accepted.cache.usage, content, body) | reply.usage | {"output_tokens": output}
     if "compaction" in body:
         summary = text_of(content) if stop_reason == "end_turn" else ""
-        content, stop_reason = ([accepted.signer.summary(summary)], "compaction") if summary else ([], stop_reason)
+        content = [accepted.signer.summary(summary)] if summary else []
+        stop_reason = "compaction" if summary else stop_reason
         usage = {"input_tokens": 0, "output_tokens": 0, "iterations": [{"type": "compaction", **usage}]}
     for block in content:
         if block["type"] in ("tool_use", "server_tool_use"):
             block.setdefault("id", f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(ids)}")
-    answered_by = _hand_over(content, body["model"], usage)
+    replied_by = _complete_fallbacks(content, body["model"], usage)
     _sign(content, accepted.signer)
     reports_drops = BINDING_BETA in accepted.request.betas
     return {
         "id": f"msg_{next(ids)}",
         "type": "message",
         "role": "assistant",
-        "model": reply.model or answered_by,
+        "model": reply.model or replied_by,
         "content": content,
         "stop_reason": stop_reason,
         "stop_sequence": None,
@@ -58,7 +78,7 @@ def generate(accepted: Accepted, reply: Reply, ids: Iterator[str], *, thinks: bo
     } | ({"input_transformations": accepted.signer.dropped} if reports_drops else {})
 
 
-def _hand_over(content: list[Json], model: str, usage: Json) -> str:
+def _complete_fallbacks(content: list[Json], model: str, usage: Json) -> str:
     """Complete the `fallback` blocks, give each model its own iteration in `usage`, and return the last model."""
     iterations: list[Json] = []
     written = 0
@@ -67,7 +87,8 @@ def _hand_over(content: list[Json], model: str, usage: Json) -> str:
         if block["type"] == "fallback":
             block.setdefault("from", {"model": model})
             iterations.append(usage | {"type": "message", "model": model, "output_tokens": written})
-            model, written = block["to"]["model"], 0
+            model = block["to"]["model"]
+            written = 0
     if iterations and "iterations" not in usage:
         usage["output_tokens"] = max(1, usage["output_tokens"] - sum(part["output_tokens"] for part in iterations))
         usage["iterations"] = [*iterations, usage | {"type": "fallback_message", "model": model}]
@@ -75,7 +96,7 @@ def _hand_over(content: list[Json], model: str, usage: Json) -> str:
 
 
 def _sign(content: list[Json], signer: Signer) -> None:
-    """Later thinking is bound to the reply as it must be sent back, which is without its declined blocks."""
+    """Later thinking is bound to the reply as it must be sent back, that is, without its declined blocks."""
     left_out = declined(content)
     for index, block in enumerate(content):
         if block["type"] == "thinking":
@@ -84,9 +105,10 @@ def _sign(content: list[Json], signer: Signer) -> None:
             signer.add(position("assistant", block))
 
 
-def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
+def _usage_of_all_passes(first: Json, content: list[Json], body: Json) -> Json:
     """After a server tool the model reads the whole prompt again, and the API adds up the counts."""
-    usage, uncached = dict(first), first["input_tokens"]
+    usage = dict(first)
+    uncached = first["input_tokens"]
     cached = first["cache_read_input_tokens"] + first["cache_creation_input_tokens"]
     for block, following in pairwise(content):
         uncached += block_tokens(block)
@@ -97,7 +119,8 @@ def _over_all_passes(first: Json, content: list[Json], body: Json) -> Json:
             usage["cache_creation_input_tokens"] += uncached
             short = usage["cache_creation"]["ephemeral_5m_input_tokens"] + uncached
             usage["cache_creation"] = usage["cache_creation"] | {"ephemeral_5m_input_tokens": short}
-            cached, uncached = cached + uncached, 0
+            cached += uncached
+            uncached = 0
         else:
             usage["input_tokens"] += uncached
     return usage
@@ -111,16 +134,10 @@ def _cut(content: list[Json], share: float) -> list[Json]:
             field = {"text": "text", "thinking": "thinking", "tool_use": "input"}.get(block["type"])
             if field is None:
                 return content[:index]
-            whole = block[field] if isinstance(block[field], str) else encode(block[field]).decode()
+            whole = as_text(block[field])
             return [*content[:index], block | {field: whole[: int(len(whole) * room / size)]}]
         room -= size
     return content
-
-
-_PIECE = 16  # Characters in a delta, unless that would make very many.
-_MOST_PIECES = 200
-_STREAMED_INPUT = ("tool_use", "server_tool_use", "mcp_tool_use")
-_AT_THE_END = ("stop_reason", "stop_sequence", "stop_details", "container")
 
 
 def frame(event: Json) -> bytes:
@@ -144,6 +161,7 @@ def stream_events(message: Json, first_pass: Json | None = None) -> list[Json]:
 
 
 def _split(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that are empty when the block starts, and the deltas that fill them."""
     kind = block["type"]
     if kind == "text":
         cited = [{"type": "citations_delta", "citation": citation} for citation in block.get("citations") or ()]
@@ -152,8 +170,7 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
         signature = {"type": "signature_delta", "signature": block["signature"]}
         return {"thinking": "", "signature": ""}, [*_deltas("thinking", "thinking", block["thinking"]), signature]
     if kind in _STREAMED_INPUT:
-        arguments = block["input"]
-        text = arguments if isinstance(arguments, str) else encode(arguments).decode() if arguments else ""
+        text = as_text(block["input"]) if block["input"] else ""
         return {"input": {}}, list(_deltas("input_json", "partial_json", text))
     if kind == "compaction":
         fields: Json = {name: block[name] for name in ("content", "encrypted_content") if name in block}
@@ -162,24 +179,13 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
 
 
 def _deltas(kind: str, field: str, text: str) -> Iterator[Json]:
-    size = max(_PIECE, len(text) // _MOST_PIECES)
+    size = max(_DELTA_LENGTH, len(text) // _MOST_DELTAS)
     for start in range(0, len(text), size):
         yield {"type": f"{kind}_delta", field: text[start : start + size]}
 
 
-_GOOGLE_STATUSES = {
-    400: "INVALID_ARGUMENT",
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "NOT_FOUND",
-    413: "INVALID_ARGUMENT",
-    429: "RESOURCE_EXHAUSTED",
-    503: "UNAVAILABLE",
-    529: "UNAVAILABLE",
-}
-
-
 def error_body(platform: Platform, status: int, error: Json, request_id: str) -> Json | list[Json]:
+    """Each cloud wraps an error in its own way."""
     message = error["message"]
     if platform is BEDROCK:
         return {"message": message}

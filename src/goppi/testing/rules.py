@@ -1,4 +1,7 @@
-"""The API's rules for a request's parameters, tools and schemas. Those for its messages are in `history`."""
+"""How the stand-in refuses, and its rules for parameters, tools, schemas, platforms and containers.
+
+The rules for messages are in `history`, those for images and PDFs in `media`, and those for cache markers in `usage`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,46 +11,7 @@ from datetime import UTC, datetime
 from goppi.claude.models import BEDROCK, CLAUDE, VERTEX, Model, Platform, StrictLimits, is_retired, lookup, plain_id
 from goppi.core.values import DAY, Json, as_blocks
 
-
-class Refused(Exception):
-    """A request that a correct client would not have sent. It fails the test."""
-
-    def __init__(self, message: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, dict(headers or {})
-
-
-class TooLong(Refused):
-    pass
-
-
-class Unforeseen(Refused):
-    """A refusal that no client could have known of beforehand. It fails no test, as the client should recover."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise Refused(message)
-
-
 THINKING = ("thinking", "redacted_thinking")
-
-
-def path_of(body: Json, wanted: Json) -> str:
-    """Where that very block stands in the request."""
-    return next(
-        f"messages.{number}.content.{index}"
-        for number, message in enumerate(body["messages"])
-        for index, block in enumerate(as_blocks(message.get("content") or []))
-        if block is wanted
-    )
-
-
-def container_id(body: Json) -> str | None:
-    container = body.get("container")
-    return container.get("id") if isinstance(container, dict) else container
-
-
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _COMPACTION_BETA = "compact-2026-09-04"
 _THRESHOLD_BETA = "compact-2026-01-12"
@@ -81,11 +45,54 @@ _NOT_IN_STRICT = {
     *("maxItems", "uniqueItems", "prefixItems", "contains", "minContains", "maxContains"),
 }
 _STRICT_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
-_NOT_A_SIMPLE_PATTERN = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # Looking ahead or behind, and back-references.
+_NOT_A_SIMPLE_PATTERN = re.compile(r"(?<!\\)(\(\?<?[=!]|\\[1-9])")  # Lookaround, or a back-reference.
+_STILL_ON_THE_CLOUDS = ("claude-sonnet-4-5",)
+_NOT_STRICT_ON_BEDROCK = re.compile(r"claude-fable-5(-\d+)?")
+VERTEX_POLICY = "Organization Policy constraint constraints/vertexai.allowedPartnerModelFeatures violated"
+_CONTAINER_LIFETIME = 30 * DAY
+_ANNOUNCED_LIFETIME = 3600  # A reply's `expires_at` is shorter than the real lifetime, and moves with each use.
+
+
+class Refused(Exception):
+    """A request that a correct client would not have sent. It fails the test."""
+
+    def __init__(self, message: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = dict(headers or {})
+
+
+class TooLong(Refused):
+    """The prompt does not fit the context window."""
+
+
+class Unforeseen(Refused):
+    """A refusal that no client could have foreseen. It does not fail the test, since the client should recover."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Refused(message)
+
+
+def path_of(body: Json, wanted: Json) -> str:
+    """The path of a block in the request. The block is found by identity, since others may be equal to it."""
+    return next(
+        f"messages.{number}.content.{index}"
+        for number, message in enumerate(body["messages"])
+        for index, block in enumerate(as_blocks(message.get("content") or []))
+        if block is wanted
+    )
+
+
+def container_id(body: Json) -> str | None:
+    container = body.get("container")
+    return container.get("id") if isinstance(container, dict) else container
 
 
 def check_parameters(body: Json, betas: list[str], model: Model) -> None:
-    config, thinking = body.get("output_config", {}), body.get("thinking", {})
+    config = body.get("output_config", {})
+    thinking = body.get("thinking", {})
     for name in body.keys() & {"temperature", "top_p", "top_k"}:
         raise Refused(f"{name}: {_EXTRA}")
     require(type(body["max_tokens"]) is int, "max_tokens: Input should be a valid integer")
@@ -108,7 +115,7 @@ def check_parameters(body: Json, betas: list[str], model: Model) -> None:
     for name in body.get("diagnostics", {}).keys() - {"previous_message_id"}:
         raise Refused(f"diagnostics.{name}: {_EXTRA}")
     if model.known:
-        _check_what_the_model_takes(body, model)
+        _check_model_features(body, model)
 
 
 def _forces_a_tool(body: Json) -> bool:
@@ -158,8 +165,9 @@ def _check_edits(body: Json, betas: list[str]) -> None:
             require(trigger >= 50_000, f"{at}.compact_20260112.trigger.value: Input should be at least 50000")
 
 
-def _check_what_the_model_takes(body: Json, model: Model) -> None:
-    config, thinking = body.get("output_config", {}), body.get("thinking", {})
+def _check_model_features(body: Json, model: Model) -> None:
+    config = body.get("output_config", {})
+    thinking = body.get("thinking", {})
     if body["max_tokens"] > model.max_output:
         raise Refused(
             f"max_tokens: {body['max_tokens']} > {model.max_output}, which is the maximum allowed number of output "
@@ -271,7 +279,8 @@ def _nodes(at: str, node: Json, root: Json, references: tuple[str, ...]) -> Iter
         require(reference != "#" and reference not in references, f"{at}: Circular reference detected in the schema")
         require(reference.startswith("#/"), f"{at}: External schema references are not supported")
         section, name = reference.removeprefix("#/").split("/")
-        children, references = [root[section][name]], (*references, reference)
+        children = [root[section][name]]
+        references = (*references, reference)
     for child in filter(None, children):
         yield from _nodes(at, child, root, references)
 
@@ -297,13 +306,8 @@ def _strict_problem(node: Json) -> str | None:
     return None
 
 
-_STILL_ON_THE_CLOUDS = ("claude-sonnet-4-5",)
-_NOT_STRICT_ON_BEDROCK = re.compile(r"claude-fable-5(-\d+)?")
-VERTEX_POLICY = "Organization Policy constraint constraints/vertexai.allowedPartnerModelFeatures violated"
-
-
 def listed_model(platform: Platform, model_id: str) -> Model:
-    """What the model takes on this platform, or a 404 if it is gone from there."""
+    """What the model accepts on this platform. A model that the platform has retired gets a 404."""
     is_kept = platform in (BEDROCK, VERTEX) and plain_id(model_id) in _STILL_ON_THE_CLOUDS
     if is_retired(model_id) and not is_kept:
         raise Refused(f"model: {model_id}", 404)
@@ -312,7 +316,7 @@ def listed_model(platform: Platform, model_id: str) -> Model:
 
 
 def check_policy(platform: Platform, body: Json, structured_outputs: bool | None) -> None:
-    """Refuse the fields that a valid request may have, and that this platform or organization does not take."""
+    """Refuse the fields that are valid on the Claude API, but that this platform or organization does not allow."""
     if "diagnostics" in body and platform is not CLAUDE:
         raise Unforeseen("diagnostics: Extra inputs are not permitted")
     if structured_outputs is None:
@@ -332,26 +336,24 @@ def check_policy(platform: Platform, body: Json, structured_outputs: bool | None
         raise Unforeseen(f"{fields[0]}: Extra inputs are not permitted")
 
 
-_LIFETIME = 30 * DAY
-_ANNOUNCED_LIFETIME = 3600  # A reply's `expires_at` is shorter than the real lifetime, and moves with each use.
-
-
 @dataclass
 class _Container:
-    ends: float
+    expires_at: float
     skills: list[Json] | None
 
 
 class Containers:
+    """The containers in which the API runs code, and how long their ids are valid."""
+
     def __init__(self) -> None:
         self._known: dict[str, _Container] = {}
 
     def check(self, body: Json, now: float) -> None:
-        """An id that is new to us is taken on trust, since an earlier stand-in may have given it."""
+        """An unknown id is accepted, since an earlier stand-in may have given it out."""
         if not (wanted := container_id(body)):
             return
-        container = self._known.setdefault(wanted, _Container(now + _LIFETIME, _skills(body)))
-        if container.ends <= now:
+        container = self._known.setdefault(wanted, _Container(now + _CONTAINER_LIFETIME, _skills(body)))
+        if container.expires_at <= now:
             raise Unforeseen(f"Container not found: {wanted}", 404)
         require(_skills(body) or not container.skills, "container.skills: required for a container that has skills")
 
@@ -359,13 +361,13 @@ class Containers:
         """The `container` field of a reply."""
         skills = _skills(body)
         if container_id(body) != given:
-            self._known[given] = _Container(now + _LIFETIME, skills)
+            self._known[given] = _Container(now + _CONTAINER_LIFETIME, skills)
         expires_at = datetime.fromtimestamp(now + _ANNOUNCED_LIFETIME, UTC)
         return {"id": given, "expires_at": f"{expires_at:%Y-%m-%dT%H:%M:%SZ}"} | ({"skills": skills} if skills else {})
 
     def expire(self) -> None:
         for container in self._known.values():
-            container.ends = 0
+            container.expires_at = 0
 
 
 def _skills(body: Json) -> list[Json] | None:

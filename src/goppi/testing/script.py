@@ -1,4 +1,4 @@
-"""What a script is made of."""
+"""The steps of a script: replies, their blocks and faults, and the `Request` that a step can look at."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Reply:
 
     `usage` replaces counts that the stand-in would work out. `latency` is the seconds before the first
     byte, and `pace` those between events. `container` is the id of the container in which the server
-    ran code. `model` is the one that answers, if it is not the one that was asked.
+    ran code. `model` is the model that replies, if it is not the one that was asked for.
     """
 
     def __init__(
@@ -57,16 +57,20 @@ class Reply:
         model: str | None = None,
     ) -> None:
         self.content = [as_blocks(part)[0] if isinstance(part, str) else part for part in content]
-        final = takewhile(lambda block: block["type"] != "fallback", reversed(self.content))
-        has_calls = any(block["type"] == "tool_use" for block in final)
+        after_fallback = takewhile(lambda block: block["type"] != "fallback", reversed(self.content))
+        has_calls = any(block["type"] == "tool_use" for block in after_fallback)
         self.stop_reason = stop_reason or ("tool_use" if has_calls else "end_turn")
-        self.stop_details, self.usage, self.latency, self.pace = stop_details, usage or {}, latency, pace
-        self.container, self.model = container, model
+        self.stop_details = stop_details
+        self.usage = usage or {}
+        self.latency = latency
+        self.pace = pace
+        self.container = container
+        self.model = model
 
 
 @dataclass(frozen=True)
 class Fault:
-    """An attempt that fails. Make one with a method below."""
+    """An attempt that fails. Make one with a static method, such as `Fault.status`."""
 
     kind: Literal["status", "error_event", "cut", "disconnect", "stall", "pings"]
     code: int = 200
@@ -84,7 +88,8 @@ class Fault:
             message = "model: Scripted error" if code == 400 else "Scripted error"
         details = {"details": {"error_code": error_code}} if error_code else {}
         error = {"type": ERROR_TYPES.get(code, "api_error"), "message": message, **details}
-        return Fault("status", code, error, {} if retry_after is None else {"retry-after": f"{retry_after:g}"})
+        headers = {} if retry_after is None else {"retry-after": f"{retry_after:g}"}
+        return Fault("status", code=code, error=error, headers=headers)
 
     @staticmethod
     def error_event(type: str = "overloaded_error", *, after: "Content" = "Let me") -> "Fault":
@@ -113,6 +118,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Request:
+    """A request as the stand-in received it."""
+
     body: Json
     headers: Mapping[str, str]
 
@@ -127,17 +134,17 @@ class Request:
 
     @property
     def turn(self) -> int:
-        """One more than the replies in the history. A script that goes by this survives restarts, but no compaction."""
+        """The number of replies in the history, plus one. It stays right after a restart, but not a compaction."""
         return 1 + sum(message["role"] == "assistant" for message in self.messages)
 
     @property
     def is_renewal(self) -> bool:
-        """It only keeps the cache alive."""
+        """Whether the request only keeps the cache alive."""
         return bool(self.body["max_tokens"] == 0)
 
     @property
     def wants_summary(self) -> bool:
-        """It asks for a compaction: the server's, or goppi's own."""
+        """Whether the request asks for a compaction, either the server's or goppi's own."""
         last = as_blocks(self.messages[-1].get("content") or "")[-1]
         return "compaction" in self.body or last.get("text") == notes.COMPACT
 
@@ -157,6 +164,8 @@ class Disconnect(Exception):
 
 @dataclass(frozen=True)
 class Head:
+    """The start of a response."""
+
     status: int
     headers: Mapping[str, str]
 

@@ -21,8 +21,9 @@ from goppi.testing.script import ERROR_TYPES, Disconnect, Head
 
 Respond: TypeAlias = Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]
 
-_MAX_REQUEST_BYTES = 256 * 2**20  # Above every platform's limit, so that the stand-in gives the 413 itself.
-_STEPS_TO_ACCEPT = 3  # Of the event loop, until aiohttp knows of an accepted connection and so will close it.
+_MAX_REQUEST_BYTES = 256 * 2**20  # This is above every platform's limit, so the stand-in gives the 413 itself.
+# aiohttp closes only the connections that it knows of, and it learns of a new one after this many steps of the loop.
+_STEPS_TO_ACCEPT = 3
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 _CLOUD_PATHS = {
     BEDROCK: re.compile(r"/model/(?P<model>.+)/invoke(?P<streams>-with-response-stream)?$"),
@@ -36,15 +37,17 @@ _AWS_EXCEPTIONS = {
 
 
 def serve_platform(respond: Respond, platform: Platform) -> AbstractContextManager[str]:
-    """Every platform answers at `/v1/messages`, as through a gateway. Bedrock and Vertex have their own paths too."""
-    messages, cloud_path = messages_handler(respond), _CLOUD_PATHS.get(platform)
+    """Every platform is served at `/v1/messages`, as through a gateway. Bedrock and Vertex have their own paths too."""
+    messages = messages_handler(respond)
+    cloud_path = _CLOUD_PATHS.get(platform)
 
     async def handle(request: web.Request) -> web.StreamResponse:
         if request.path in ("/v1/messages", "/anthropic/v1/messages"):
             return await messages(request)
         if not (cloud_path and (found := cloud_path.search(request.path))):
             return _error(404, "Not found")
-        body, headers = decode(await request.read()), _headers(request)
+        body = decode(await request.read())
+        headers = _headers(request)
         if not body.pop("anthropic_version", None):
             return _error(400, "anthropic_version: Field required")
         body["model"] = found["model"]
@@ -134,17 +137,19 @@ def _error(status: int, message: str) -> web.Response:
 
 @contextmanager
 def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]:
-    answered: WeakSet[asyncio.Transport] = WeakSet()  # aiohttp lets go of a connection once it has begun to close it.
+    """Serve `handler` on a loopback port, and give the base URL."""
+    connections: WeakSet[asyncio.Transport] = WeakSet()  # aiohttp forgets a connection once it begins to close it.
 
     async def handle(request: web.Request) -> web.StreamResponse:
         if request.transport:
-            answered.add(request.transport)
+            connections.add(request.transport)
         return await handler(request)
 
     app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
     app.router.add_route("*", path, handle)
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    loop, stop = asyncio.SelectorEventLoop(), asyncio.Event()
+    loop = asyncio.SelectorEventLoop()
+    stop = asyncio.Event()
     started = threading.Event()
 
     async def listen() -> None:
@@ -157,8 +162,8 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
         for _ in range(_STEPS_TO_ACCEPT):
             await asyncio.sleep(0)
         await runner.cleanup()
-        for transport in list(answered):
-            if transport.get_write_buffer_size():  # Closing waits for a reader, who may have gone.
+        for transport in list(connections):
+            if transport.get_write_buffer_size():  # A normal close would wait for a client that may have gone.
                 transport.abort()
         await asyncio.sleep(0)
 
@@ -172,7 +177,7 @@ def serve_handler(handler: Handler, path: str = "/v1/messages") -> Iterator[str]
     thread = threading.Thread(target=run, name="goppi-stand-in", daemon=True)
     thread.start()
     try:
-        started.wait()  # Until its loop runs, a `Clock` would take a waiting request for one that is ignored.
+        started.wait()  # A `Clock` cannot see the loop until it runs, and would skip time while a request waits.
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
     finally:
         with suppress(RuntimeError):

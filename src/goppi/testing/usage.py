@@ -1,21 +1,28 @@
-"""The API's prompt cache: entries only at markers, a look-back of twenty positions, and lifetimes."""
+"""The usage that the stand-in reports: its own token counts, and how the prompt cache divides them."""
 
 from dataclasses import dataclass
 from hashlib import blake2b
 
 import msgspec
 
-from goppi.core.values import Json, as_blocks, encode
+from goppi.core.values import Json, as_blocks, encode, unmarked
 from goppi.testing.rules import THINKING, Refused, path_of, require
 
 _MEDIA_TOKENS = 1_600
+_LOOK_BACK = 20  # From each marker, the API looks back this many positions for an entry.
+_LIFETIMES = {"5m": 300, "1h": 3600}
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def text_tokens(text: str) -> int:
-    """Four ASCII characters to a token, and one token for any other character."""
+    """Four ASCII characters count as one token, and so does any other single character."""
     plain = len(text) if text.isascii() else len(text.encode("ascii", "ignore"))
     return (plain + 3) // 4 + len(text) - plain
+
+
+def as_text(value: Json | str) -> str:
+    """A script may give a call's arguments as an object, or as text that is to be sent as it is."""
+    return value if isinstance(value, str) else encode(value).decode()
 
 
 def block_tokens(block: Json) -> int:
@@ -27,8 +34,7 @@ def block_tokens(block: Json) -> int:
         case "tool_result":
             return 5 + sum(map(block_tokens, as_blocks(block.get("content", ""))))
         case "tool_use":
-            arguments = block["input"] if isinstance(block["input"], str) else encode(block["input"]).decode()
-            return 5 + text_tokens(block["name"] + arguments)
+            return 5 + text_tokens(block["name"] + as_text(block["input"]))
         case "image" | "document" if block["source"]["type"] != "text":
             return _MEDIA_TOKENS
         case "fallback":
@@ -36,16 +42,18 @@ def block_tokens(block: Json) -> int:
     return text_tokens(encode(block).decode())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Position:
-    section: str  # tools, system, or a message's role
+    """One tool or block of a request. The API sees a request as a sequence of these."""
+
+    section: str  # "tools", "system", or a message's role.
     block: Json
-    data: bytes  # Without its cache marker.
+    data: bytes  # The block as bytes, without its cache marker.
     tokens: int
 
 
 def positions_of(body: Json) -> list[Position]:
-    """In prefix order. Deferred tools stand outside the prefix."""
+    """The request in the order in which it is cached. Deferred tools are not part of the prefix."""
     blocks = [("tools", tool) for tool in body.get("tools", ()) if not tool.get("defer_loading")]
     blocks += [("system", block) for block in as_blocks(body.get("system") or [])]
     blocks += [(m["role"], block) for m in body["messages"] for block in as_blocks(m.get("content") or [])]
@@ -54,7 +62,7 @@ def positions_of(body: Json) -> list[Position]:
 
 
 def _loaded(block: Json, deferred: dict[str, Json]) -> Json:
-    """A reference stands for the whole definition, from there on."""
+    """Add the definition of each deferred tool that the block refers to, because the model reads it there."""
     if block.get("type") == "tool_reference":
         return block | {"definition": deferred.get(block["tool_name"])}
     if block.get("type") == "tool_result" and isinstance(block.get("content"), list):
@@ -65,29 +73,30 @@ def _loaded(block: Json, deferred: dict[str, Json]) -> Json:
 
 
 def position(section: str, block: Json) -> Position:
-    bare = {key: value for key, value in block.items() if key != "cache_control"} if "cache_control" in block else block
-    return Position(section, block, section.encode() + _encode_sorted(bare), block_tokens(bare))
+    bare = unmarked(block) if "cache_control" in block else block
+    return Position(
+        section=section, block=block, data=section.encode() + _encode_sorted(bare), tokens=block_tokens(bare)
+    )
 
 
 def chain(previous: bytes, data: bytes) -> bytes:
+    """The hash of a prefix, from the hash of what came before and the next bytes."""
     return blake2b(previous + data, digest_size=12).digest()
 
 
-_LOOK_BACK = 20
-_LIFETIMES = {"5m": 300, "1h": 3600}
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Lookup:
+    """What one request reads from the cache, and what it will write."""
+
     usage: Json
-    writes: dict[bytes, int]  # Lifetimes, by prefix, of the entries that it writes or renews.
+    writes: dict[bytes, int]  # The lifetime of each entry that it writes or renews, by prefix.
     prefixes: list[bytes]
     outline: "_Outline"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _Outline:
-    """Enough of a request to say where a later one departs from it."""
+    """Enough of a request to say where a later one first differs from it."""
 
     parts: dict[str, bytes]  # The model, the tools and the system prompt.
     length: int
@@ -96,8 +105,10 @@ class _Outline:
 
 
 class PromptCache:
+    """The API's prompt cache. Entries are written only at markers, and each has a lifetime."""
+
     def __init__(self, *, collapses_runs: bool = True) -> None:
-        self._collapses_runs = collapses_runs  # The Claude API counts a run of calls or results as one position.
+        self._collapses_runs = collapses_runs  # If so, consecutive calls or results count as one position.
         self._entries: dict[bytes, tuple[float, int]] = {}  # When each expires, and its lifetime.
         self._outlines: dict[str, _Outline] = {}  # By message id.
 
@@ -118,7 +129,8 @@ class PromptCache:
             if (entry := self._entries.get(prefixes[index])) and entry[0] > now:
                 writes[prefixes[index]] = entry[1]
 
-        covered = read = totals[hit] if hit >= 0 else 0
+        read = totals[hit] if hit >= 0 else 0
+        covered = read
         written = {"5m": 0, "1h": 0}
         for marker, ttl in markers.items():
             if totals[marker] >= minimum and self._entries.get(prefixes[marker], (now,))[0] <= now:
@@ -135,38 +147,43 @@ class PromptCache:
             section: chain(b"", b"".join(p.data for p in positions if p.section == section))
             for section in ("tools", "system")
         }
-        return Lookup(usage, writes, prefixes, _Outline(parts, len(prefixes), prefixes[-1], totals[-1]))
+        outline = _Outline(parts=parts, length=len(prefixes), prefix=prefixes[-1], tokens=totals[-1])
+        return Lookup(usage=usage, writes=writes, prefixes=prefixes, outline=outline)
 
     def diagnose(self, body: Json, lookup: Lookup, message_id: str) -> Json:
         """The `diagnostics` field of the response, if the request asked for it."""
         if "diagnostics" not in body:
             return {}
-        self._outlines[message_id] = now = lookup.outline
+        self._outlines[message_id] = lookup.outline
         if (previous := body["diagnostics"].get("previous_message_id")) is None:
             return {"diagnostics": None}
-        if (then := self._outlines.get(previous)) is None:
+        if (earlier := self._outlines.get(previous)) is None:
             return {"diagnostics": {"cache_miss_reason": {"type": "previous_message_not_found"}}}
-        if lookup.prefixes[then.length - 1 : then.length] == [then.prefix]:
+        if lookup.prefixes[earlier.length - 1 : earlier.length] == [earlier.prefix]:
             return {"diagnostics": None}
-        changed = next((name for name, part in then.parts.items() if part != now.parts[name]), "messages")
-        missed = max(0, then.tokens - lookup.usage["cache_read_input_tokens"])
+        changed = next((name for name, part in earlier.parts.items() if part != lookup.outline.parts[name]), "messages")
+        missed = max(0, earlier.tokens - lookup.usage["cache_read_input_tokens"])
         return {
             "diagnostics": {"cache_miss_reason": {"type": f"{changed}_changed", "cache_missed_input_tokens": missed}}
         }
 
     def store(self, lookup: Lookup, asked_at: float) -> None:
-        """Entries can be read once the response begins, but age from when the request did."""
+        """Entries can be read once the response begins, but their lifetime counts from the start of the request."""
         self._entries |= {prefix: (asked_at + lifetime, lifetime) for prefix, lifetime in lookup.writes.items()}
 
     def _prefixes(self, body: Json, positions: list[Position], cites: bool) -> tuple[list[bytes], list[int], list[int]]:
+        """For each position: the hash of the prefix up to it, its tokens so far, and its step in the look-back."""
         salts = {
             "tools": [body["model"]],
             "system": [body["model"], cites, body.get("speed")],
             "messages": [body["model"], cites, *map(body.get, ("speed", "tool_choice", "thinking", "output_config"))],
         }
         encoded = {section: encode(salt) for section, salt in salts.items()}
-        defers = any(tool.get("defer_loading") for tool in body.get("tools", ()))  # The first shifts the prefix.
-        prefixes, totals, steps = [bytes(defers)], [0], [0]
+        # Adding the first deferred tool changes the prefix, although the tool is not part of it.
+        defers = any(tool.get("defer_loading") for tool in body.get("tools", ()))
+        prefixes = [bytes(defers)]
+        totals = [0]
+        steps = [0]
         previous = None
         for position in positions:
             kind = position.block.get("type")
@@ -179,6 +196,7 @@ class PromptCache:
 
 
 def _markers(body: Json, positions: list[Position]) -> dict[int, str]:
+    """The `ttl` of each marker, by position. Markers that break a rule are refused."""
     markers = {
         i: p.block["cache_control"].get("ttl", "5m") for i, p in enumerate(positions) if p.block.get("cache_control")
     }

@@ -51,7 +51,7 @@ def test_endless_overload_fails_and_can_be_resumed(clock):
     assert agent.resume(run.id).text == "ok"
 
 
-def test_each_turn_has_its_own_patience(clock, desk):
+def test_each_turn_has_its_own_time_for_retries(clock, desk):
     wait = Fault.status(429, retry_after=50)
     script = [wait, wait, call("get_ticket", ticket_id="T-1"), wait, wait, "ok"]
     assert Agent(client=ScriptedModel(script), tools=desk).run("Hi").text == "ok"
@@ -120,7 +120,7 @@ def test_a_stall_is_retried(scripted, after):
     assert run.text == "ok" and run.broken_attempts[0].error.startswith("stall")
 
 
-def test_pitfall_25_an_error_event_is_retried_and_its_text_discarded(scripted):
+def test_an_error_event_is_retried_and_its_text_discarded(scripted):
     agent, model = scripted([Fault.error_event(after="Partial words"), "Whole", "Again"], http=True)
     events = list(agent.stream("Hi"))
     told = [getattr(event, "text", event.type) for event in events if event.type in ("text", "retry")]

@@ -77,7 +77,7 @@ def test_each_limit_is_used_up_and_never_hit(skipping, limit, used):
     runs = agent_on(model).map([f"Task {n}" for n in range(30)], concurrency=8)
     assert {run.status for run in runs} == {"done"} and not any(run.broken_attempts for run in runs)
     shortest = 60 * (used(model) / per_minute - 1)  # The first minute's share is there from the start.
-    assert model.rate_limited == 0 and time.monotonic() - began < 1.25 * shortest  # Of skipped time.
+    assert model.rate_limited == 0 and time.monotonic() - began < 1.25 * shortest  # This is the test clock's time.
 
 
 def test_cache_reads_do_not_count(skipping):
@@ -85,7 +85,7 @@ def test_cache_reads_do_not_count(skipping):
     began = time.monotonic()
     agent_on(model, system="rule " * 16_000).map([f"Task {n}" for n in range(20)])
     assert model.usage.cache_read > 700_000 and model.rate_limited == 0
-    assert time.monotonic() - began < 120  # Counted, they would take twelve minutes.
+    assert time.monotonic() - began < 120  # If the reads counted, this would take twelve minutes.
 
 
 def test_a_limit_that_is_enforced_by_the_second_is_learnt_from_the_first_refusals(skipping):
@@ -130,7 +130,7 @@ def test_runs_that_have_begun_go_before_new_ones(skipping):
 
 
 @pytest.mark.parametrize("status", [429, 529])
-def test_pitfall_24_sixteen_children_share_one_wait_and_a_failure_keeps_its_siblings(skipping, status):
+def test_sixteen_children_share_one_wait_and_a_failure_keeps_its_siblings(skipping, status):
     arrivals = []
 
     def script(request):
@@ -144,7 +144,7 @@ def test_pitfall_24_sixteen_children_share_one_wait_and_a_failure_keeps_its_sibl
     # The shared prefix lets one go first, so no sibling is already in flight.
     reader = Agent(name="reader", model="claude-haiku-5-5", system="rule " * 2_000)
     run = agent_on(ScriptedModel(script), tools=[reader.as_tool()]).run("Research")
-    assert len(arrivals) == 17  # One refusal, sent again once.
+    assert len(arrivals) == 17  # One request was refused, and sent again once.
     assert min(arrivals[1:]) >= arrivals[0] + 300
     assert [c.outcome for c in run.turns[0].calls] == ["ok"] * 5 + ["error"] + ["ok"] * 10
 
@@ -168,7 +168,7 @@ def test_an_outage_fails_a_whole_queue_in_minutes(skipping):
     [Fault.status(429, retry_after=3600), Fault.status(429, error_code="enforced_spend_limit_reached")],
     ids=["an hour", "spend limit"],
 )
-def test_a_refusal_that_is_not_waited_for_holds_nobody(scripted, fault):
+def test_a_refusal_that_is_not_waited_for_delays_nobody(scripted, fault):
     agent, _ = scripted([fault, "OK"], limits=Limits(seconds=30))
     with pytest.raises(RunError):
         agent.run("First")
@@ -204,12 +204,12 @@ def test_a_waiting_run_gives_way_and_has_cost_nothing(how):
     (pacer := pacer_of(agent, model)).hold(500)
 
     async def wait_and_leave():
-        task = asyncio.create_task(agent.arun("Hi", run_id="held"))
+        task = asyncio.create_task(agent.arun("Hi", run_id="delayed"))
         await until(lambda: pacer._queue or task.done())
         store = await agent._store()
-        assert store.load("held").state().asked is None  # So a crash here holds no money.
+        assert store.load("delayed").state().asked is None  # So a crash here leaves no money unconfirmed.
         if how == "cancel":
-            await agent.acancel("held")
+            await agent.acancel("delayed")
         elif how == "task":
             task.cancel()
         await asyncio.wait([task])
@@ -217,7 +217,7 @@ def test_a_waiting_run_gives_way_and_has_cost_nothing(how):
         await until(lambda: not pacer._queue)
 
     asyncio.run(wait_and_leave())
-    run = agent.get("held")
+    run = agent.get("delayed")
     assert run.status == "stopped" and not run.broken_attempts and (run.cost, model.request_count) == (0, 0)
 
 
@@ -227,7 +227,7 @@ def test_money_set_aside_by_a_run_that_left_the_queue_comes_back():
     pacer_of(slow, model).hold(500)
     with workflow("both", limits=Limits(usd=0.4), store=":memory:"):
         with pytest.raises(RunError):
-            slow.run("Held")
+            slow.run("Delayed")
         assert quick.run("Go").text == "Sibling"
     assert model.requests[0].body["max_tokens"] == 32_000
 
@@ -251,7 +251,7 @@ def test_threads_with_their_own_loops_share_one_pacer(skipping):
     assert model.rate_limited == 0
 
 
-def test_a_blocked_loop_at_the_head_of_the_queue_holds_nobody_up():
+def test_a_blocked_loop_at_the_head_of_the_queue_delays_nobody():
     model = ScriptedModel(lambda _: "OK")
     agent, other = agent_on(model), agent_on(model)
     pacer = pacer_of(agent, model)
