@@ -8,7 +8,7 @@ from collections import Counter
 from processes import die
 
 from goppi.claude.stream import Reader
-from goppi.store.sqlite import SqliteStore
+from goppi.store.sqlite.store import SqliteStore
 
 _WRITES = ("BEGIN IMMEDIATE", "INSERT", "UPDATE", "CREATE", "COMMIT", "PRAGMA journal_mode", "PRAGMA user_version")
 

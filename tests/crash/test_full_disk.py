@@ -92,7 +92,7 @@ def fill_the_disk_and_live_on(store, mended):
     until(lambda: False, 100)
 
 
-def test_a_process_that_met_a_full_disk_lets_go_of_its_run_once_there_is_room(tmp_path):
+def test_a_process_that_met_a_full_disk_releases_its_run_once_there_is_room(tmp_path):
     mended, done = context.Event(), []
     agent = make_agent(tmp_path / "runs.db", done.append)
     with started(fill_the_disk_and_live_on, agent.store, mended) as process:
@@ -104,7 +104,7 @@ def test_a_process_that_met_a_full_disk_lets_go_of_its_run_once_there_is_room(tm
 
 def run_without_rights(store):
     done = []
-    make_agent(":memory:", lambda number: None).run("Go")  # Imports need the rights that are about to go.
+    make_agent(":memory:", lambda number: None).run("Go")  # Import everything while the process still may.
     if os.getuid() == 0:
         os.setuid(65534)
     with pytest.raises(StoreError, match=rf"^Cannot .*{re.escape(str(store))}.*$"):

@@ -17,8 +17,8 @@ from processes import Ledger, context, die, exit_code, run_to_end, started
 
 from goppi import Agent, Conflict, StoreError, tool
 from goppi.core.entries import Cancelled
-from goppi.store import connection
 from goppi.store.locations import open_store
+from goppi.store.sqlite import connection
 from goppi.testing import ScriptedModel, call
 
 
@@ -117,7 +117,7 @@ def test_a_writer_that_zips_the_store_in_its_transaction_still_keeps_other_write
     store, has_zipped, may_end = open_store(store_in(tmp_path)), context.Event(), context.Event()
     with started(zip_within, tmp_path, "writing", has_zipped, may_end) as writer:
         assert has_zipped.wait(100)
-        monkeypatch.setattr(connection, "LOCK_PATIENCE", 0.05)
+        monkeypatch.setattr(connection, "LOCK_TIMEOUT", 0.05)
         with pytest.raises(StoreError, match="locked"):
             store.post("run", "key", Cancelled(at=0, by="me"))
         assert store.database.begin_now(0, check_files=False) is None

@@ -16,8 +16,8 @@ from processes import Ledger, context, die, exit_code, run_to_end, started
 
 from goppi import Agent, Conflict, Context, tool
 from goppi.core.entries import Asked, CallFinished, Cancelled, Ended, Intended, Replied, Started
-from goppi.store import connection
 from goppi.store.locations import open_store
+from goppi.store.sqlite import connection
 from goppi.testing import ScriptedModel, call
 
 
@@ -99,7 +99,7 @@ def die_in_two_calls(folder):
     make_agent(folder, [[call("note", what="first"), call("note", what="second")]], die).run("Go", run_id="run")
 
 
-def test_pitfall_1_a_conversation_goes_on_after_dying_with_two_calls_open(tmp_path):
+def test_a_conversation_goes_on_after_dying_with_two_calls_open(tmp_path):
     assert run_to_end(die_in_two_calls, tmp_path) == -signal.SIGKILL
     with ScriptedModel(["Still here"]) as model:
         assert make_agent(tmp_path, model).run("Hello?", after="run").text == "Still here"
@@ -118,7 +118,7 @@ def die_in_refund(folder):
     make_agent(folder, [], die).resume("run")
 
 
-def test_pitfall_12_a_refund_whose_result_was_lost_is_shown_as_unknown_and_not_repeated(tmp_path):
+def test_a_refund_whose_result_was_lost_is_shown_as_unknown_and_not_repeated(tmp_path):
     agent = make_agent(tmp_path, one_call("refund"))
     agent.approve("run", agent.run("order", run_id="run").pending[0].id)
     assert run_to_end(die_in_refund, tmp_path) == -signal.SIGKILL
@@ -150,7 +150,7 @@ def approve_and_resume(folder, call_id, ready):
         ledger.add("refused", str(error))
 
 
-def test_pitfall_13_of_workers_that_approve_and_resume_at_once_one_wins(tmp_path):
+def test_of_workers_that_approve_and_resume_at_once_one_wins(tmp_path):
     run, ready = make_agent(tmp_path, one_call("refund")).run("order", run_id="run"), context.Barrier(4)
     with ExitStack() as stack:
         rivals = [

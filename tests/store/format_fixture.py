@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from goppi import Agent, Hooks, Limits, OutcomeUnknown, Retries, RunError, tool, workflow
-from goppi.store import schema
 from goppi.store.locations import open_store
+from goppi.store.sqlite import schema
 from goppi.testing import Clock, Fault, ScriptedModel, call
 from goppi.testing.usage import PromptCache
 

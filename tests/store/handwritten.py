@@ -1,18 +1,23 @@
 """Runs that are written straight to a store."""
 
-from goppi.core.entries import Decided, Ended, Resumed, Started
+from goppi.core.entries import Decided, Ended, Resumed, Started, Usage
 from goppi.core.values import encode
 from goppi.core.waits import wait_after
 from goppi.store.base import Append, Totals, fence
+from goppi.store.charges import Charge
 
 DECISION = Decided(at=5, call="call", approval_key="approval_key", verdict="approved", by="operator")
+ONE_TOKEN = Usage(input=1)
 
 
-class Held:
-    """A run, written by hand."""
+class WrittenRun:
+    """A run whose entries a test appends itself. It stays claimed until `end`."""
 
     def __init__(self, store, run_id="run", *, agent="agent", at=1, blobs=None, prompt="Hi", **facts):
-        self.store, self.id, self.token, self.entries = store, run_id, store.new_token(), []
+        self.store = store
+        self.id = run_id
+        self.token = store.new_token()
+        self.entries = []
         started = Started(
             at=at,
             run_id=run_id,
@@ -48,6 +53,10 @@ class Held:
 
 def running(turns, cost):
     return Totals(status="running", reason=None, turns=turns, cost=cost, due_at=0)
+
+
+def charge(item="item", *, day=1, model="model", usage=ONE_TOKEN, cost, saved=0):
+    return Charge(day=day, model=model, item=item, usage=usage, cost=cost, saved=saved)
 
 
 def listed(store, **filters):

@@ -1,10 +1,10 @@
-"""A remembered fold is the very one that the journals give."""
+"""A cached fold is equal to the fold of the journals."""
 
 import pytest
 
 from goppi import NotFound, tool
 from goppi.core.state import State
-from goppi.store import inheritance
+from goppi.store import tables
 from goppi.store.locations import open_store
 from goppi.testing import call
 
@@ -22,15 +22,15 @@ def talk(scripted, words):
     return agent, model
 
 
-@pytest.mark.parametrize("most_bytes", [0, 12_000, inheritance.MOST_BYTES])
-def test_each_run_of_a_conversation_folds_as_its_journals_do_whatever_is_remembered(scripted, monkeypatch, most_bytes):
-    monkeypatch.setattr(inheritance, "MOST_BYTES", most_bytes)
+@pytest.mark.parametrize("most_bytes", [0, 12_000, tables.FOLD_CACHE_BYTES])
+def test_each_run_of_a_conversation_folds_as_its_journals_do_whatever_is_cached(scripted, monkeypatch, most_bytes):
+    monkeypatch.setattr(tables, "FOLD_CACHE_BYTES", most_bytes)
     _kept_open = talk(scripted, ["하나", "two", "three", "four", "five"])
     for number in (4, 1, 3, 3, 0, 2, 4):
         stored = open_store().load(f"r{number}")
-        remembered, whole = stored.state(), State(stored.inherited + stored.entries)
-        assert remembered.conversation.history.messages() == whole.conversation.history.messages()
-        assert (remembered.snapshot(), remembered.repeats.effects) == (whole.snapshot(), whole.repeats.effects)
+        cached, whole = stored.state(), State(stored.inherited + stored.entries)
+        assert cached.conversation.history.messages() == whole.conversation.history.messages()
+        assert (cached.snapshot(), cached.repeats.effects) == (whole.snapshot(), whole.repeats.effects)
         assert sum(map(len, stored.inheritance._folds.values())) == stored.inheritance._bytes <= most_bytes
 
 

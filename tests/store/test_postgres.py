@@ -13,14 +13,13 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from handwritten import DECISION, Held, fenced_token, listed
+from handwritten import DECISION, WrittenRun, charge, fenced_token, listed
 from helpdesk import until
 from servers import Postgres, free_port
 
 from goppi import Conflict, NotFound, SetupError, StoreError, tool
-from goppi.core.entries import Base, Ended, Resumed, Started, Usage
-from goppi.store import pruning
-from goppi.store.charges import Charge
+from goppi.core.entries import Base, Ended, Resumed, Started
+from goppi.store import prune
 from goppi.store.locations import open_store, without_password
 from goppi.store.postgres import connection, schema
 from goppi.store.postgres.store import PostgresStore
@@ -106,7 +105,7 @@ def test_a_plain_role_needs_only_the_schema_and_leaves_other_tables_alone(postgr
     setup = "CREATE ROLE plain LOGIN PASSWORD 'p'; CREATE SCHEMA goppi AUTHORIZATION plain"
     setup += "; CREATE TABLE public.runs ()"
     postgres.execute(setup, url)
-    Held(store := open_store(url.replace(f"goppi:{Postgres.PASSWORD}", "plain:p"))).end()
+    WrittenRun(store := open_store(url.replace(f"goppi:{Postgres.PASSWORD}", "plain:p"))).end()
     assert listed(store) == ["run"] and postgres.execute("SELECT * FROM public.runs", url) == []
 
 
@@ -116,7 +115,7 @@ def test_migrations_run_once_and_in_order_however_many_start_at_once(postgres, u
         with ThreadPoolExecutor(ready.parties) as pool:
             return list(pool.map(lambda _: (ready.wait(), stranger(url))[1], range(ready.parties)))
 
-    Held(start_many()[0]).end()
+    WrittenRun(start_many()[0]).end()
     later = ["ALTER TABLE runs ADD n integer DEFAULT 1", "UPDATE runs SET n = n + 1"]
     monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, *later, "DROP TABLE missing"])
     with pytest.raises(StoreError, match="missing"):
@@ -128,14 +127,14 @@ def test_migrations_run_once_and_in_order_however_many_start_at_once(postgres, u
 
 HOLDER = """
 import os, sys
-from handwritten import Held
+from handwritten import WrittenRun
 from goppi import Conflict
 from goppi.store.base import fence
 from goppi.store.locations import open_store
 fence.set((1, 1))
-run = Held(store := open_store(sys.argv[1]))
+run = WrittenRun(store := open_store(sys.argv[1]))
 if not os.fork():
-    Held(store, "child's")
+    WrittenRun(store, "child's")
     print(flush=True)
     sys.stdin.read()
     os._exit(0)
@@ -162,7 +161,7 @@ def holder(url):
             process.kill()
 
 
-def test_a_killed_process_gives_up_its_runs_and_not_those_of_its_forked_child(store, url):
+def test_a_killed_process_releases_its_runs_and_not_those_of_its_forked_child(store, url):
     with holder(url) as process:
         with pytest.raises(Conflict, match=f"process {process.pid}"):
             store.claim("run", store.new_token())
@@ -179,12 +178,12 @@ def test_a_frozen_holder_is_taken_over_and_finds_out_when_it_thaws(store, url):
         store.claim("run", fenced_token(store, 1, 2))
         length = len(store.entries("run"))
         process.send_signal(signal.SIGCONT)
-        assert "no longer held" in process.stdout.readline()
+        assert "no longer the holder" in process.stdout.readline()
         assert len(store.entries("run")) == length
 
 
 @contextmanager
-def losing_an_answer(monkeypatch, word, meanwhile=lambda: None):
+def losing_a_confirmation(monkeypatch, word, meanwhile=lambda: None):
     """The first statement with `word` takes effect, and then its connection breaks."""
     execute, lost = connection.Session.execute, []
 
@@ -202,18 +201,18 @@ def losing_an_answer(monkeypatch, word, meanwhile=lambda: None):
     assert lost
 
 
-def test_a_write_whose_answer_was_lost_takes_effect_once(store, monkeypatch):
-    with losing_an_answer(monkeypatch, "append("):
-        run = Held(store)
-    with losing_an_answer(monkeypatch, "INTO inbox"):
+def test_a_write_whose_confirmation_was_lost_takes_effect_once(store, monkeypatch):
+    with losing_a_confirmation(monkeypatch, "append("):
+        run = WrittenRun(store)
+    with losing_a_confirmation(monkeypatch, "INTO inbox"):
         store.post("run", "key", DECISION)
-    charges = [Charge(1, "model", "item", Usage(input=1), 0.5, 0)]
+    charges = [charge(cost=0.5)]
     ending = run.next(Ended(at=3, status="waiting"), seq=2, releases=True, charges=charges, announces=True)
     batch = [run.next(DECISION, taken=["key"]), ending]
-    with losing_an_answer(monkeypatch, "append("):
+    with losing_a_confirmation(monkeypatch, "append("):
         *accepted, refused = store.append([*batch, run.next(Resumed(at=9), seq=1)])
     assert accepted == [False, False] and isinstance(refused, Conflict)
-    with losing_an_answer(monkeypatch, "SET holder"):
+    with losing_a_confirmation(monkeypatch, "SET holder"):
         store.claim("run", store.new_token())
     stored = store.load("run")
     assert stored.entries[1:] == [DECISION, Ended(at=3, status="waiting")] and stored.is_claimed and not stored.inbox
@@ -222,9 +221,9 @@ def test_a_write_whose_answer_was_lost_takes_effect_once(store, monkeypatch):
 
 
 def test_a_holder_that_was_displaced_while_it_reconnected_does_not_go_on(store, url, monkeypatch):
-    run, rival = Held(store).end("waiting"), stranger(url)
+    run, rival = WrittenRun(store).end("waiting"), stranger(url)
     store.claim("run", token := fenced_token(store, 1))
-    takeover = losing_an_answer(monkeypatch, "append(", lambda: rival.claim("run", fenced_token(rival, 2)))
+    takeover = losing_a_confirmation(monkeypatch, "append(", lambda: rival.claim("run", fenced_token(rival, 2)))
     with takeover, pytest.raises(Conflict):
         run.add(token=token)
 
@@ -255,32 +254,32 @@ def test_a_run_and_its_event_loop_go_on_through_a_restart(postgres, url, scripte
 
 
 def test_a_holder_is_given_time_to_reconnect_after_a_restart(postgres, store, url, monkeypatch):
-    monkeypatch.setattr(connection, "_RETURN_SECONDS", 60)
-    run, other = Held(store), stranger(url)
+    monkeypatch.setattr(connection, "_RECONNECT_SECONDS", 60)
+    run, other = WrittenRun(store), stranger(url)
     postgres.restart()
     with ThreadPoolExecutor() as pool:
         due = pool.submit(other.due_runs)
-        until(lambda: due.done() or other.server._looking.locked())
+        until(lambda: due.done() or other.server._checking_holder.locked())
         run.add()
         assert due.result() == []
 
 
 def test_names_too_long_for_an_index_harm_no_other_run(store):
-    run, long = Held(store), os.urandom(4000).hex()
+    run, long = WrittenRun(store), os.urandom(4000).hex()
     started = Started(
         at=1, run_id="long", agent="agent", model="model", setup="setup", limits={}, prompt=[], owner=long
     )
     refused = run.next(started, run_id="long", seq=0, creates=(started, ""))
-    charges = [Charge(1, long, long + end, Usage(input=1), 1, 0) for end in "ab"]
+    charges = [charge(long + end, model=long, cost=1) for end in "ab"]
     error, accepted = store.append([refused, run.next(releases=True, charges=charges)])
     assert isinstance(error, SetupError) and accepted is False and len(store.spending()) == 2
 
 
 def test_a_server_that_stays_away_is_an_error_and_a_release_follows_its_return(postgres, store, url, monkeypatch):
-    run = Held(store)
+    run = WrittenRun(store)
     postgres.stop()
     try:
-        monkeypatch.setattr(connection, "PATIENCE", 0.05)
+        monkeypatch.setattr(connection, "SERVER_TIMEOUT", 0.05)
         with pytest.raises(StoreError, match="Cannot write the store postgresql://goppi@"):
             run.add()
         store.release("run", run.token)
@@ -291,14 +290,14 @@ def test_a_server_that_stays_away_is_an_error_and_a_release_follows_its_return(p
 
 @pytest.mark.parametrize("rival", ["claim", "heir", "blob"])
 def test_a_prune_spares_what_comes_into_use_while_it_chooses(store, url, monkeypatch, rival):
-    Held(store, blobs={"digest": b"shared"}).end()
-    other, choose = stranger(url), pruning.choose
+    WrittenRun(store, blobs={"digest": b"shared"}).end()
+    other, choose = stranger(url), prune.choose
     pending = {
         "claim": [lambda: other.claim("run", other.new_token())],
-        "heir": [lambda: Held(other, "new", base=Base(run_id="run", length=2))],
-        "blob": [lambda: Held(other, "new", blobs={"digest": b"shared"})],
+        "heir": [lambda: WrittenRun(other, "new", base=Base(run_id="run", length=2))],
+        "blob": [lambda: WrittenRun(other, "new", blobs={"digest": b"shared"})],
     }[rival]
-    monkeypatch.setattr(pruning, "choose", lambda *args: (choose(*args), pending and pending.pop()())[0])
+    monkeypatch.setattr(prune, "choose", lambda *args: (choose(*args), pending and pending.pop()())[0])
     assert store.prune(before=100) == (["run"] if rival == "blob" else [])
     assert store.blob("digest") == b"shared"
 
@@ -306,11 +305,8 @@ def test_a_prune_spares_what_comes_into_use_while_it_chooses(store, url, monkeyp
 def test_many_processes_end_runs_at_once_and_the_sums_are_exact(store, url):
     def work(worker):
         own, items = stranger(url), sorted("abcd", reverse=worker % 2)
-        runs = [Held(own, f"{worker}.{number}", blobs={"setup": b"x"}) for number in range(20)]
-        ends = [
-            run.next(releases=True, charges=[Charge(1, "model", items[n % 4], Usage(input=1), 0.1, 0)])
-            for n, run in enumerate(runs)
-        ]
+        runs = [WrittenRun(own, f"{worker}.{number}", blobs={"setup": b"x"}) for number in range(20)]
+        ends = [run.next(releases=True, charges=[charge(items[n % 4], cost=0.1)]) for n, run in enumerate(runs)]
         return [result for start in range(0, 20, 4) for result in own.append(ends[start : start + 4])]
 
     with ThreadPoolExecutor(4) as pool:
@@ -335,7 +331,7 @@ def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
         return []
 
     query, pages = store.database.query, []
-    Held(store, "ended").end(announces=True)
+    WrittenRun(store, "ended").end(announces=True)
     monkeypatch.setattr(store.database, "query", explain)
     for size in (1_000, 30_000):
         grow_to(size)
@@ -347,7 +343,7 @@ def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
 
 @pytest.mark.long
 def test_a_client_that_freezes_within_a_transaction_does_not_block_a_takeover(store, url):
-    Held(store).end("waiting")
+    WrittenRun(store).end("waiting")
     frozen = stranger(url).server._take()
     frozen.execute("BEGIN; SELECT FROM runs FOR UPDATE")
     store.claim("run", store.new_token())

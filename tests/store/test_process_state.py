@@ -19,10 +19,10 @@ from goppi.testing import ScriptedModel
 
 OTHER = """
 import sys
-from handwritten import DECISION, Held
+from handwritten import DECISION, WrittenRun
 from goppi.store.locations import open_store
 store = open_store(sys.argv[1])
-run = Held(store).end("waiting")
+run = WrittenRun(store).end("waiting")
 store.drop_token(run.token)
 print(run.token, flush=True)
 for key in sys.stdin:

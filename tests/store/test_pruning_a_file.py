@@ -8,19 +8,19 @@ from pathlib import Path
 
 import pytest
 from format_fixture import FOLDER
-from handwritten import Held, listed
+from handwritten import WrittenRun, listed
 
 from goppi import Conflict
 from goppi.core.entries import Base, StepFinished
-from goppi.store import erasing, locks, search_parts, sqlite
 from goppi.store.locations import open_store
+from goppi.store.sqlite import locks, prune, search
 
 
 def fill(store, count):
     """Runs that are written side by side, in entries of many sizes, so that SQLite keeps moving their rows."""
     sizes = random.Random(1)
     for first in range(0, count, 20):
-        runs = [Held(store, f"mark{n:04}", prompt=f"mark{n:04} common") for n in range(first, first + 20)]
+        runs = [WrittenRun(store, f"mark{n:04}", prompt=f"mark{n:04} common") for n in range(first, first + 20)]
         for _ in range(8):
             steps = [
                 StepFinished(
@@ -44,18 +44,19 @@ def marks_in_the_files():
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(search_parts, "PART_BYTES", 1000)
+    monkeypatch.setattr(search, "PART_BYTES", 1000)
 
 
 @pytest.mark.parametrize("has_lasting_locks", [True, False])
 def test_no_copy_of_a_row_that_sqlite_had_moved_is_left(small_parts, monkeypatch, has_lasting_locks):
-    def unsupported(descriptor, span, mode, set_lock=locks._set_lock):
-        if span == locks.WHOLE_FILE:  # A new file's first try. Stores of earlier tests may still be closing.
+    def unsupported(descriptor, command, request, fcntl=locks._fcntl):
+        # Only the test of a new file fails, because the stores of earlier tests may still be closing.
+        if request == locks.WHOLE_FILE["free"]:
             raise OSError
-        set_lock(descriptor, span, mode)
+        fcntl(descriptor, command, request)
 
     if not has_lasting_locks:
-        monkeypatch.setattr(locks, "_set_lock", unsupported)
+        monkeypatch.setattr(locks, "_fcntl", unsupported)
     ids = fill(store := open_store("runs.db"), 400)
     doomed = random.Random(2).sample(ids, 200)
     kept = {run_id: store.entries(run_id) for run_id in ids if run_id not in doomed}
@@ -76,13 +77,13 @@ def test_a_file_with_auto_vacuum_is_erased_and_stays_whole():
 def test_the_search_index_forgets_a_pruned_word_and_drops_an_empty_part(small_parts):
     store = open_store("runs.db")
     ids = fill(store, 240)
-    Held(store, "last", prompt="xylophon common").end()
+    WrittenRun(store, "last", prompt="xylophon common").end()
     assert listed(store, text="common") == ["last", *reversed(ids)]
     assert len(store.database.query("SELECT * FROM search_parts")) > 3
     store.prune(run_ids=["last", *ids[:200]])
     assert b"lophon" not in Path("runs.db").read_bytes()
     assert len(store.database.query("SELECT * FROM search_parts")) <= 2
-    Held(store, "next", prompt="common").end()
+    WrittenRun(store, "next", prompt="common").end()
     assert listed(store, text="common") == ["next", *reversed(ids[200:])]
 
 
@@ -103,29 +104,30 @@ def test_pruning_one_run_leaves_nearly_all_pages_as_they_were(small_parts):
 @pytest.fixture
 def one_run_at_a_time(monkeypatch):
     """Gives a list of things to do between a prune's transactions."""
-    waiting, pause = [], sqlite.SqliteStore._let_others_write
+    waiting = []
+    pause = prune._let_others_write
     clock = iter(range(10**6))
-    monkeypatch.setattr(sqlite, "_PRUNE_STEP", 1)
-    monkeypatch.setattr(sqlite, "_PRUNE_SECONDS", 1.5)
-    monkeypatch.setattr(sqlite, "time", type("Time", (), {"monotonic": clock.__next__, "sleep": lambda _: None}))
-    monkeypatch.setattr(sqlite.SqliteStore, "_let_others_write", lambda s: (pause(s), waiting and waiting.pop()()))
+    monkeypatch.setattr(prune, "_RUNS_PER_STEP", 1)
+    monkeypatch.setattr(prune, "_TRANSACTION_SECONDS", 1.5)
+    monkeypatch.setattr(prune, "time", type("Time", (), {"monotonic": clock.__next__, "sleep": lambda _: None}))
+    monkeypatch.setattr(prune, "_let_others_write", lambda db: (pause(db), waiting and waiting.pop()()))
     return waiting
 
 
 def test_a_run_that_is_continued_during_a_prune_stays_with_its_history(one_run_at_a_time):
     store = open_store("runs.db")
-    Held(store, "first").end()
-    Held(store, "second", base=Base(run_id="first", length=2)).end()
-    Held(store, "other").end()
-    one_run_at_a_time.append(lambda: Held(store, "third", at=200, base=Base(run_id="second", length=2)))
+    WrittenRun(store, "first").end()
+    WrittenRun(store, "second", base=Base(run_id="first", length=2)).end()
+    WrittenRun(store, "other").end()
+    one_run_at_a_time.append(lambda: WrittenRun(store, "third", at=200, base=Base(run_id="second", length=2)))
     assert store.prune(before=100) == ["other"]
     assert len(store.load("third").inherited) == 4
 
 
-def test_a_named_run_that_is_taken_up_during_a_prune_is_reported(one_run_at_a_time):
+def test_a_named_run_that_is_claimed_during_a_prune_is_reported(one_run_at_a_time):
     store = open_store("runs.db")
-    Held(store, "first").end()
-    Held(store, "second").end()
+    WrittenRun(store, "first").end()
+    WrittenRun(store, "second").end()
     one_run_at_a_time.append(lambda: store.claim("first", store.new_token()))
     with pytest.raises(Conflict, match="Run first was not deleted"):
         store.prune(run_ids=["first", "second"])
@@ -135,9 +137,9 @@ def test_a_named_run_that_is_taken_up_during_a_prune_is_reported(one_run_at_a_ti
 def test_trees_that_build_on_each_other_go_together(one_run_at_a_time):
     store = open_store("runs.db")
     for root in "ab":
-        Held(store, root).end()
-    Held(store, "a.child", parent="a", base=Base(run_id="b", length=2)).end()
-    Held(store, "b.child", parent="b", base=Base(run_id="a", length=2)).end()
+        WrittenRun(store, root).end()
+    WrittenRun(store, "a.child", parent="a", base=Base(run_id="b", length=2)).end()
+    WrittenRun(store, "b.child", parent="b", base=Base(run_id="a", length=2)).end()
     assert sorted(store.prune(before=100)) == ["a", "a.child", "b", "b.child"]
 
 
@@ -163,7 +165,7 @@ def test_a_file_of_format_1_is_rewritten_once_and_only_if_it_kept_deleted_bytes(
         db.executescript("UPDATE inbox SET data = NULL WHERE nonce = ''")
     store, done = open_store("runs.db"), []
     rewrite = store.database.rewrite
-    monkeypatch.setattr(erasing, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(prune, "_SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(store.database, "rewrite", lambda: done.append(rewrite()))
     store.prune(run_ids=["waiting"])
     assert not marks_in_the_files() and "환불".encode() not in Path("runs.db").read_bytes()

@@ -13,15 +13,15 @@ from pathlib import Path
 import pytest
 
 from goppi import NotFound, SetupError, StoreError
-from goppi.store import connection, schema
 from goppi.store.locations import open_store
-from goppi.store.sqlite import SqliteStore
+from goppi.store.sqlite import connection, schema
+from goppi.store.sqlite.store import SqliteStore
 from goppi.store.trees import load_run
 from goppi.testing import call
 
 
 def contents(folder="."):
-    """Not of the WAL's index, which holds no data and which every reader writes to."""
+    """This leaves out the WAL's index, because it has no data and every reader writes to it."""
     files = [file for file in Path(folder).rglob("*") if file.is_file() and not file.name.endswith("-shm")]
     return {file.name: file.read_bytes() for file in files}
 
@@ -118,16 +118,16 @@ def test_a_gitignore_is_mended_only_if_a_crash_left_it_empty(found, left):
 )
 def test_a_path_is_taken_as_it_is_written(tmp_path, scripted, desk, name):
     agent, _ = scripted([call("get_ticket", ticket_id="T-1"), "Hello"], store=name, tools=desk)
-    stranger, held = None, []
+    stranger, claimed = None, []
 
     def look(event):
         nonlocal stranger
         if event.type == "turn" and not stranger:
             stranger = SqliteStore(tmp_path / name)  # As another process would, it sees the holder by its file.
-            held.append(stranger.load("run").is_claimed)
+            claimed.append(stranger.load("run").is_claimed)
 
     asyncio.run(agent.arun("Hi", run_id="run", on_event=look))
-    assert held == [True] and load_run(stranger, "run").text == "Hello"
+    assert claimed == [True] and load_run(stranger, "run").text == "Hello"
     path = tmp_path / name
     assert sorted(os.listdir(path.parent)) == [path.name + end for end in ("", "-holders", "-shm", "-wal")]
 
@@ -152,7 +152,7 @@ def test_a_damaged_entry_is_a_clear_error(scripted):
     with pytest.raises(StoreError, match="damaged, or from a newer goppi") as caught:
         agent.get(run.id)
     later = agent.run("Hi")
-    assert caught.traceback and agent.get(later.id).text == "Hello"  # The kept error pins no old view of the file.
+    assert caught.traceback and agent.get(later.id).text == "Hello"  # Keeping the error does not keep an old view.
     assert [found.id for found in open_store("runs.db").runs(text="Hi")] == [later.id]
 
 
@@ -228,7 +228,7 @@ def test_prune_says_when_a_reader_keeps_it_from_erasing_and_the_next_one_erases(
     with closing(sqlite3.connect("runs.db")) as reader, monkeypatch.context() as patch:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM runs").fetchall()
-        patch.setattr(connection, "LOCK_PATIENCE", 0.05)
+        patch.setattr(connection, "LOCK_TIMEOUT", 0.05)
         with pytest.raises(StoreError, match=r"keeps reading.*until the next prune"):
             store.prune(run_ids=secret_runs)
     assert holding_secrets()

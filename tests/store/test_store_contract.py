@@ -3,18 +3,18 @@
 import time
 
 import pytest
-from handwritten import DECISION, Held, fenced_token, listed
+from handwritten import DECISION, WrittenRun, fenced_token, listed
 
 from goppi import Conflict, NotFound
 from goppi.core.entries import Base, Cancelled, Resumed
 from goppi.core.values import encode
-from goppi.store.base import CANCEL, Summary, Totals
+from goppi.store.base import CANCEL, RunRow, Totals
 
 ODD_IDS = ["a%", "a_", "a*", "A", "it's", '"; DROP TABLE runs; --', "../up", "주문 1", "a\\", "007", "7", "😀", " "]
 
 
 def test_entries_come_back_in_order_and_apart_from_other_runs(store):
-    runs = [Held(store, run_id) for run_id in "abc"]
+    runs = [WrittenRun(store, run_id) for run_id in "abc"]
     for at in range(30):
         runs[at % 3].add(Resumed(at=at), Resumed(at=at, limits={"turns": at}), durable=at % 2 == 0)
     assert [store.load(run.id).entries for run in runs] == [run.entries for run in runs]
@@ -22,7 +22,7 @@ def test_entries_come_back_in_order_and_apart_from_other_runs(store):
 
 @pytest.mark.parametrize("wrong", [{"seq": 0}, {"seq": 1}, {"seq": 3}, {"token": "other"}, {"run_id": "none"}])
 def test_a_refused_append_changes_nothing_and_spares_its_batch(store, wrong):
-    run, other = Held(store), Held(store, "other")
+    run, other = WrittenRun(store), WrittenRun(store, "other")
     run.add()
     totals = Totals(status="done", reason=None, turns=1, cost=1, due_at=None)
     refused = run.next(**wrong, totals=totals, releases=True, blobs={"d": b"x"})
@@ -35,13 +35,13 @@ def test_a_refused_append_changes_nothing_and_spares_its_batch(store, wrong):
 
 
 def test_appends_of_one_run_can_share_a_batch(store):
-    run = Held(store)
+    run = WrittenRun(store)
     assert store.append([run.next(Resumed(at=2)), run.next(Resumed(at=3), seq=2)]) == [False, False]
     assert [entry.at for entry in store.load("run").entries] == [1, 2, 3]
 
 
 def test_append_now_is_fenced_too_and_never_takes_a_durable_write(store):
-    run = Held(store)
+    run = WrittenRun(store)
     assert store.append_now([run.next(durable=True)]) is None
     for append, refused in [(run.next(token="other"), True), (run.next(), False), (run.next(), True)]:
         (result,) = store.append_now([append]) or store.append([append])
@@ -50,14 +50,14 @@ def test_append_now_is_fenced_too_and_never_takes_a_durable_write(store):
 
 
 def test_a_run_is_created_once(store):
-    first = Held(store, agent="first")
+    first = WrittenRun(store, agent="first")
     with pytest.raises(Conflict):
-        Held(store, agent="second")
+        WrittenRun(store, agent="second")
     assert store.load("run").entries == first.entries
 
 
 def test_a_live_holder_cannot_be_displaced_or_released_by_another(store):
-    run, rival = Held(store), store.new_token()
+    run, rival = WrittenRun(store), store.new_token()
     store.release("run", rival)
     with pytest.raises(Conflict, match="being advanced"):
         store.claim("run", rival)
@@ -67,7 +67,7 @@ def test_a_live_holder_cannot_be_displaced_or_released_by_another(store):
 
 @pytest.mark.parametrize("how", ["dropped", "released", "ended"])
 def test_a_former_holder_is_fenced_out(store, how):
-    run, heir = Held(store), store.new_token()
+    run, heir = WrittenRun(store), store.new_token()
     if how == "dropped":
         store.drop_token(run.token)
     elif how == "released":
@@ -83,14 +83,14 @@ def test_a_former_holder_is_fenced_out(store, how):
 
 
 def test_a_claim_that_arrives_after_its_token_was_dropped_is_refused(store):
-    Held(store).end("waiting")
+    WrittenRun(store).end("waiting")
     store.drop_token(token := store.new_token())
     with pytest.raises(Conflict):
         store.claim("run", token)
 
 
 def test_a_message_counts_once_even_after_it_was_taken(store):
-    run, other = Held(store), Held(store, "other")
+    run, other = WrittenRun(store), WrittenRun(store, "other")
     for key in "ba":
         store.post("run", key, DECISION)
     store.post("other", "b", DECISION)
@@ -106,7 +106,7 @@ def test_a_message_counts_once_even_after_it_was_taken(store):
 
 
 def test_an_append_tells_of_a_cancel_until_that_very_cancel_is_taken(store):
-    run, other, cancel = Held(store), Held(store, "other"), Cancelled(at=4, by="operator")
+    run, other, cancel = WrittenRun(store), WrittenRun(store, "other"), Cancelled(at=4, by="operator")
     store.post("run", "approval_key", DECISION)
     assert run.add() is False and store.cancelled_runs() == []
     for number in "12":
@@ -119,36 +119,50 @@ def test_an_append_tells_of_a_cancel_until_that_very_cancel_is_taken(store):
 
 
 def test_a_run_inherits_only_what_its_bases_had_when_it_began(store):
-    first = Held(store, "first")
+    first = WrittenRun(store, "first")
     first.add()
-    second = Held(store, "second", base=Base(run_id="first", length=2))
+    second = WrittenRun(store, "second", base=Base(run_id="first", length=2))
     first.add()
     second.add()
-    third = Held(store, "third", base=Base(run_id="second", length=1))
+    third = WrittenRun(store, "third", base=Base(run_id="second", length=1))
     stored = store.load("third")
     assert (stored.inherited, stored.entries) == (first.entries[:2] + second.entries[:1], third.entries)
     with pytest.raises(Conflict):
-        Held(store, "orphan", base=Base(run_id="gone", length=1))
+        WrittenRun(store, "orphan", base=Base(run_id="gone", length=1))
 
 
 def test_the_list_is_newest_first_and_filtered_across_pages(store):
     for number in range(450):
-        Held(store, str(number), agent="ab"[number % 2]).end("failed" if number % 3 else "done")
+        WrittenRun(store, str(number), agent="ab"[number % 2]).end("failed" if number % 3 else "done")
     assert listed(store) == [str(number) for number in range(449, -1, -1)]
     assert listed(store, agent="a", status="done") == [str(number) for number in range(444, -1, -6)]
-    assert next(store.runs()) == Summary("449", "b", "model", "failed", None, 2, 0.25, 1, 3, "Hi", "agent", None, None)
+    assert next(store.runs()) == RunRow(
+        id="449",
+        agent="b",
+        model="model",
+        status="failed",
+        reason=None,
+        turns=2,
+        cost=0.25,
+        started_at=1,
+        updated_at=3,
+        prompt="Hi",
+        kind="agent",
+        parent=None,
+        owner=None,
+    )
     assert listed(store, agent="\udc80") == []
 
 
 def test_a_run_whose_holder_is_gone_is_listed_as_interrupted(store):
-    Held(store, "live")
-    store.drop_token(Held(store, "dead").token)
+    WrittenRun(store, "live")
+    store.drop_token(WrittenRun(store, "dead").token)
     assert listed(store, status="running") == ["live"]
     assert [(run.id, run.reason) for run in store.runs(status="stopped")] == [("dead", "interrupted")]
 
 
 def test_a_run_that_ends_while_the_list_is_read_is_not_called_interrupted(store):
-    older, _ = Held(store, "older"), Held(store, "newer")
+    older, _ = WrittenRun(store, "older"), WrittenRun(store, "newer")
     runs = store.runs()
     next(runs)
     store.drop_token(older.end().token)
@@ -157,7 +171,7 @@ def test_a_run_that_ends_while_the_list_is_read_is_not_called_interrupted(store)
 
 def test_a_prefix_is_plain_text_and_a_whole_id_wins(store):
     for run_id in [*ODD_IDS, "abc", "abcd"]:
-        Held(store, run_id)
+        WrittenRun(store, run_id)
     assert [store.resolve(run_id) for run_id in ODD_IDS] == ODD_IDS
     assert (store.resolve("abc"), store.resolve("주"), store.resolve("0")) == ("abc", "주문 1", "007")
     with pytest.raises(NotFound, match="Several"):
@@ -171,7 +185,7 @@ def test_a_prefix_is_plain_text_and_a_whole_id_wins(store):
     "run_id", ["none", "", "7\0", "\udc80", "a\nb", "x" * 1000, 7, None], ids=lambda v: ascii(v)[:9]
 )
 def test_a_missing_or_impossible_id_is_not_found_in_one_line(store, run_id):
-    Held(store, "7")
+    WrittenRun(store, "7")
     for action in [
         store.load,
         store.inbox,
@@ -187,7 +201,7 @@ def test_a_missing_or_impossible_id_is_not_found_in_one_line(store, run_id):
 
 def test_prune_deletes_just_the_run_that_is_named(store):
     for run_id in ODD_IDS:
-        Held(store, run_id).end()
+        WrittenRun(store, run_id).end()
     for position, run_id in enumerate(ODD_IDS):
         assert store.prune(run_ids=[run_id]) == [run_id]
         assert listed(store) == ODD_IDS[:position:-1]
@@ -195,10 +209,10 @@ def test_prune_deletes_just_the_run_that_is_named(store):
 
 
 def test_prune_by_id_is_all_or_nothing(store):
-    Held(store, "plain").end()
-    Held(store, "base").end()
-    Held(store, "heir", base=Base(run_id="base", length=2)).end()
-    Held(store, "live")
+    WrittenRun(store, "plain").end()
+    WrittenRun(store, "base").end()
+    WrittenRun(store, "heir", base=Base(run_id="base", length=2)).end()
+    WrittenRun(store, "live")
     for culprit, error, why in [("base", Conflict, "heir"), ("live", Conflict, "running"), ("no", NotFound, "no run")]:
         with pytest.raises(error, match=why):
             store.prune(run_ids=["plain", culprit])
@@ -207,14 +221,14 @@ def test_prune_by_id_is_all_or_nothing(store):
 
 
 def test_prune_by_age_keeps_what_is_recent_running_waiting_or_built_on(store):
-    Held(store, "old").end()
-    Held(store, "old heir", base=Base(run_id="old", length=2)).end("failed")
-    store.drop_token(Held(store, "crashed").token)
-    Held(store, "root").end()
-    Held(store, "middle", base=Base(run_id="root", length=2)).end()
-    Held(store, "recent", base=Base(run_id="middle", length=2)).end(at=100)
-    Held(store, "waiting").end("waiting")
-    Held(store, "running")
+    WrittenRun(store, "old").end()
+    WrittenRun(store, "old heir", base=Base(run_id="old", length=2)).end("failed")
+    store.drop_token(WrittenRun(store, "crashed").token)
+    WrittenRun(store, "root").end()
+    WrittenRun(store, "middle", base=Base(run_id="root", length=2)).end()
+    WrittenRun(store, "recent", base=Base(run_id="middle", length=2)).end(at=100)
+    WrittenRun(store, "waiting").end("waiting")
+    WrittenRun(store, "running")
     assert sorted(store.prune(before=100)) == ["crashed", "old", "old heir"]
     assert listed(store) == ["running", "waiting", "recent", "middle", "root"]
     assert len(store.load("recent").inherited) == 4
@@ -222,7 +236,7 @@ def test_prune_by_age_keeps_what_is_recent_running_waiting_or_built_on(store):
 
 def test_a_blob_lasts_as_long_as_a_run_that_uses_it(store):
     for run_id in "ab":
-        Held(store, run_id, blobs={"digest": b"\0\xff"}).end()
+        WrittenRun(store, run_id, blobs={"digest": b"\0\xff"}).end()
     store.prune(run_ids=["a"])
     assert store.blob("digest") == b"\0\xff"
     store.prune(run_ids=["b"])
@@ -232,12 +246,12 @@ def test_a_blob_lasts_as_long_as_a_run_that_uses_it(store):
 
 @pytest.mark.parametrize("next_id", ["run", "another"])
 def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
-    old = Held(store)
+    old = WrittenRun(store)
     store.post("run", "taken", DECISION)
     store.post("run", f"{CANCEL}-1", Cancelled(at=1, by="operator"))
     old.end(taken=["taken"])
     store.prune(run_ids=["run"])
-    new = Held(store, next_id)
+    new = WrittenRun(store, next_id)
     with pytest.raises(Conflict):
         old.add(seq=1)
     assert new.add() is False
@@ -247,7 +261,7 @@ def test_a_run_in_the_place_of_a_pruned_one_inherits_nothing(store, next_id):
 
 
 def test_entries_are_read_from_a_position_on(store):
-    run, _ = Held(store), Held(store, "next")
+    run, _ = WrittenRun(store), WrittenRun(store, "next")
     run.add(Resumed(at=2), Resumed(at=3))
     assert [store.entries("run", start) for start in (0, 2, 3, 2**70)] == [run.entries, run.entries[2:], [], []]
     assert [store.entries("run", 0, end) for end in (0, 1, 2**70)] == [[], run.entries[:1], run.entries]
@@ -255,7 +269,7 @@ def test_entries_are_read_from_a_position_on(store):
 
 def test_any_text_is_kept_and_told_apart(store):
     names = ["a\0", "a\uffff0", "a\ufffd", "a", "", "'%s?$1"]
-    runs = [Held(store, f"{n}", agent=name, owner=name, prompt=name).end() for n, name in enumerate(names)]
+    runs = [WrittenRun(store, f"{n}", agent=name, owner=name, prompt=name).end() for n, name in enumerate(names)]
     for run, name in zip(runs, names, strict=True):
         assert [(found.agent, found.owner, found.prompt) for found in store.runs(owner=name)] == [(name, name, name)]
         assert listed(store, agent=name) == [run.id] and store.load(run.id).entries == run.entries
@@ -264,7 +278,7 @@ def test_any_text_is_kept_and_told_apart(store):
 def test_the_list_by_owner_with_children_and_from_a_run_on(store):
     for number in range(12):
         facts = {"owner": [None, "kim", "lee"][number % 3], "parent": "0" if number > 8 else None}
-        Held(store, str(number), agent="ab"[number % 2], **facts).end(["done", "waiting"][number // 6])
+        WrittenRun(store, str(number), agent="ab"[number % 2], **facts).end(["done", "waiting"][number // 6])
     assert listed(store, owner="kim") == ["7", "4", "1"]
     assert listed(store, owner="kim", children=True) == ["10", "7", "4", "1"]
     assert listed(store, owner="kim", agent="b", status="done") == ["1"]
@@ -276,11 +290,11 @@ def test_the_list_by_owner_with_children_and_from_a_run_on(store):
 
 
 def test_a_higher_fence_takes_a_run_from_a_live_holder_who_cannot_take_it_back(store):
-    run = Held(store).end("waiting")
+    run = WrittenRun(store).end("waiting")
     first, second = fenced_token(store, 2**60, 9), fenced_token(store, 2**60, 10)
     store.claim("run", first)
     store.claim("run", second)
-    with pytest.raises(Conflict, match="no longer held"):
+    with pytest.raises(Conflict, match="no longer the holder"):
         run.add(token=first)
     for rival in (first, fenced_token(store, 2**60, 10), fenced_token(store, 7, 99), store.new_token()):
         with pytest.raises(Conflict, match="being advanced"):
@@ -291,20 +305,20 @@ def test_a_higher_fence_takes_a_run_from_a_live_holder_who_cannot_take_it_back(s
 
 
 def test_no_fence_displaces_a_holder_that_has_none(store):
-    Held(store)
+    WrittenRun(store)
     with pytest.raises(Conflict, match="being advanced"):
         store.claim("run", fenced_token(store, 99, 99))
 
 
 def test_due_runs_are_the_roots_that_can_go_on(store):
-    Held(store, "live")
-    store.drop_token(Held(store, "crashed", agent="a").token)
-    store.drop_token(Held(store, "crashed child", parent="crashed").token)
-    Held(store, "interrupted", agent="b").end("stopped", reason="interrupted")
-    Held(store, "capped").end("stopped", reason="usd")
+    WrittenRun(store, "live")
+    store.drop_token(WrittenRun(store, "crashed", agent="a").token)
+    store.drop_token(WrittenRun(store, "crashed child", parent="crashed").token)
+    WrittenRun(store, "interrupted", agent="b").end("stopped", reason="interrupted")
+    WrittenRun(store, "capped").end("stopped", reason="usd")
     for run_id, parent in [("undecided", None), ("decided", None), ("top", None), ("mid", "top"), ("low", "mid")]:
-        Held(store, run_id, agent="c", parent=parent).end("waiting")
-    Held(store, "left behind", parent="capped").end("waiting")
+        WrittenRun(store, run_id, agent="c", parent=parent).end("waiting")
+    WrittenRun(store, "left behind", parent="capped").end("waiting")
     for run_id in ("decided", "low", "left behind", "capped"):
         store.post(run_id, "key", DECISION)
     assert store.due_runs() == [("crashed", "a"), ("interrupted", "b"), ("decided", "c"), ("top", "c")]
@@ -314,9 +328,9 @@ def test_due_runs_are_the_roots_that_can_go_on(store):
 
 
 def test_only_a_waiting_child_makes_its_parent_due(store):
-    Held(store, "top").end("waiting")
-    Held(store, "interrupted", parent="top").end("stopped", reason="interrupted")
-    Held(store, "low", parent="interrupted").end("waiting")
+    WrittenRun(store, "top").end("waiting")
+    WrittenRun(store, "interrupted", parent="top").end("stopped", reason="interrupted")
+    WrittenRun(store, "low", parent="interrupted").end("waiting")
     for run_id in ("interrupted", "low"):
         store.post(run_id, "key", DECISION)
     assert store.due_runs() == [] and not store.is_due("top")
@@ -324,10 +338,10 @@ def test_only_a_waiting_child_makes_its_parent_due(store):
 
 def test_a_run_that_waits_until_a_time_is_due_from_then_on_and_so_are_those_above_it(store):
     past, future = time.time() - 60, time.time() + 3600
-    Held(store, "late").end("waiting", due_at=past)
-    early = Held(store, "early").end("waiting", due_at=future)
-    Held(store, "top").end("waiting")
-    Held(store, "low", parent="top").end("waiting", due_at=past)
+    WrittenRun(store, "late").end("waiting", due_at=past)
+    early = WrittenRun(store, "early").end("waiting", due_at=future)
+    WrittenRun(store, "top").end("waiting")
+    WrittenRun(store, "low", parent="top").end("waiting", due_at=past)
     assert store.due_runs() == [("late", "agent"), ("top", "agent")]
     assert [store.is_due(run_id) for run_id in ("late", "early", "top", "low")] == [True, False, True, True]
     store.claim("early", early.token)
@@ -336,11 +350,11 @@ def test_a_run_that_waits_until_a_time_is_due_from_then_on_and_so_are_those_abov
 
 
 def test_an_ending_stays_in_the_outbox_until_it_is_removed_or_its_run_is_pruned(store):
-    Held(store, "silent").end()
-    Held(store, "child", parent="silent").end(announces=True)
-    Held(store, "other", agent="other").end(announces=True)
-    Held(store, "later").end(at=9, announces=True)
-    run = Held(store).end("waiting", announces=True)
+    WrittenRun(store, "silent").end()
+    WrittenRun(store, "child", parent="silent").end(announces=True)
+    WrittenRun(store, "other", agent="other").end(announces=True)
+    WrittenRun(store, "later").end(at=9, announces=True)
+    run = WrittenRun(store).end("waiting", announces=True)
     assert isinstance(store.append([run.next(releases=True, announces=True)])[0], Conflict)
 
     def take(now, limit=9):
@@ -361,17 +375,17 @@ def test_an_ending_stays_in_the_outbox_until_it_is_removed_or_its_run_is_pruned(
 
 
 def tree(store, root, *, at=3, **facts):
-    Held(store, root, **facts).end()
-    Held(store, f"{root}.a", parent=root).end()
-    Held(store, f"{root}.a.b", parent=f"{root}.a").end(at=at)
+    WrittenRun(store, root, **facts).end()
+    WrittenRun(store, f"{root}.a", parent=root).end()
+    WrittenRun(store, f"{root}.a.b", parent=f"{root}.a").end(at=at)
 
 
 def test_a_prefix_names_a_run_in_spite_of_its_children(store):
     tree(store, "run1")
-    Held(store, "s")
+    WrittenRun(store, "s")
     assert (store.resolve("ru"), store.resolve("run1.")) == ("run1", "run1.a")
     for rival in ("run2", "run10", "run1-b"):
-        Held(store, rival).end()
+        WrittenRun(store, rival).end()
         with pytest.raises(NotFound, match="Several"):
             store.resolve("ru")
         store.prune(run_ids=[rival])
@@ -384,7 +398,7 @@ def test_a_tree_is_pruned_whole_or_not_at_all(store):
         store.prune(run_ids=["x.a", "y"])
     assert store.prune(run_ids=["x"]) == ["x", "x.a", "x.a.b"]
     assert sorted(store.prune(run_ids=["y.a.b", "y", "y"])) == ["y", "y.a", "y.a.b"]
-    Held(store, "z.live", parent="z.a")
+    WrittenRun(store, "z.live", parent="z.a")
     for named in (["z"], ["z.a"]):
         with pytest.raises(Conflict, match="Run z was not deleted: it is running"):
             store.prune(run_ids=named, before=100)
@@ -396,7 +410,7 @@ def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
     tree(store, "recent", at=100)
     tree(store, "first")
     tree(store, "second", base=Base(run_id="first.a.b", length=2))
-    Held(store, "heir", base=Base(run_id="second.a", length=2)).end(at=100)
+    WrittenRun(store, "heir", base=Base(run_id="second.a", length=2)).end(at=100)
     assert store.prune(before=100) == ["free", "free.a", "free.a.b"]
     with pytest.raises(Conflict, match="run heir builds on it"):
         store.prune(run_ids=["first", "second"])
@@ -405,9 +419,9 @@ def test_a_tree_stays_for_a_recent_child_or_an_heir_of_any_part(store):
 
 
 def test_the_size_of_a_run_includes_what_it_builds_on_until_that_is_enough(store):
-    runs = [Held(store, "first", prompt="가" * 100).end()]
+    runs = [WrittenRun(store, "first", prompt="가" * 100).end()]
     runs += [
-        Held(store, run_id, base=Base(run_id=base, length=2)).end()
+        WrittenRun(store, run_id, base=Base(run_id=base, length=2)).end()
         for run_id, base in [("next", "first"), ("last", "next")]
     ]
     first, following, last = (sum(len(encode(entry)) for entry in run.entries) for run in runs)

@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from handwritten import DECISION, Held, listed
+from handwritten import DECISION, WrittenRun, listed
 from servers import Postgres
 
 from goppi import Conflict, StoreError
 from goppi.core.entries import Base, Resumed
 from goppi.store.locations import open_store
-from goppi.store.postgres import copying
+from goppi.store.postgres import copy as copy_module
 from goppi.testing import call
 
 
@@ -26,7 +26,7 @@ def new(postgres):
 
 
 def copy(old, new):
-    return dict(copying.copy(old, new, lambda _: None))
+    return dict(copy_module.copy_store(old, new, lambda _: None))
 
 
 def everything(store):
@@ -44,7 +44,7 @@ def test_a_store_is_copied_whole_and_its_runs_go_on_there(old, new, scripted, de
     run = agent.run("환불\0", after=agent.run("Hi", owner="kim"))
     agent.approve(run.id, run.pending[0].id)
     agent.approve(run.id, agent.resume(run.id).pending[0].id)
-    old.release("crashed", Held(old, "crashed", owner="\uffff0\0", blobs={"digest": bytes(range(256))}).token)
+    old.release("crashed", WrittenRun(old, "crashed", owner="\uffff0\0", blobs={"digest": bytes(range(256))}).token)
     (used,) = [entry.approval_key for entry in old.entries(run.id) if hasattr(entry, "approval_key")]
 
     done = goppi("copy", "runs.db", new.url)
@@ -69,14 +69,14 @@ def test_a_second_copy_brings_over_what_has_happened_since(old, new, scripted, d
     assert copy(old, new) == {"copied": 2} and listed(new, text="done") == []
     agent.resume(first.id)
     agent.deny(second.id, second.pending[0].id)
-    Held(old, "third", base=Base(run_id=first.id, length=2)).end()
+    WrittenRun(old, "third", base=Base(run_id=first.id, length=2)).end()
     assert copy(old, new) == {"updated": 1, "unchanged": 1, "copied": 1}
     assert everything(new) == everything(old) and listed(new, text="done") == [first.id]
 
 
 def test_an_ending_that_is_yet_to_be_announced_is_copied_once(old, new):
-    Held(new, "its own").end()
-    Held(old).end(announces=True)
+    WrittenRun(new, "its own").end()
+    WrittenRun(old).end(announces=True)
     copy(old, new)
     taken = new.outbox.take(["agent"], 9, 9, 9)
     assert taken == [("run", 1, 1)]
@@ -87,15 +87,15 @@ def test_an_ending_that_is_yet_to_be_announced_is_copied_once(old, new):
 
 def test_a_copy_that_is_cut_short_or_damaged_leaves_only_whole_runs(old, new, monkeypatch):
     for number in range(450):
-        Held(old, str(number)).end()
-    Held(new, "its own").end()
-    load, loads = copying._load, []
+        WrittenRun(old, str(number)).end()
+    WrittenRun(new, "its own").end()
+    load, loads = copy_module._load, []
 
     def lose_an_entry(db, table, rows):
         loads.append(table)
         load(db, table, list(rows)[:-1] if table == "entries" and loads.count(table) == 2 else rows)
 
-    monkeypatch.setattr(copying, "_load", lose_an_entry)
+    monkeypatch.setattr(copy_module, "_load", lose_an_entry)
     with pytest.raises(StoreError, match="copy of 399 differs"):
         copy(old, new)
     assert len(listed(new)) == 201
@@ -104,17 +104,17 @@ def test_a_copy_that_is_cut_short_or_damaged_leaves_only_whole_runs(old, new, mo
 
 
 def test_a_run_with_another_journal_there_stops_the_copy(old, new):
-    ours, theirs = Held(old), Held(new)
+    ours, theirs = WrittenRun(old), WrittenRun(new)
     ours.add(Resumed(at=2), releases=True)
     theirs.add(Resumed(at=3), releases=True)
-    Held(old, "heir", base=Base(run_id="run", length=2)).end()
+    WrittenRun(old, "heir", base=Base(run_id="run", length=2)).end()
     with pytest.raises(Conflict, match="Run run has another journal"):
         copy(old, new)
     assert listed(new) == ["run"] and new.entries("run") == theirs.entries
 
 
 def test_a_store_in_use_is_not_copied(old, new):
-    _live = Held(old)
+    _live = WrittenRun(old)
     with pytest.raises(Conflict, match="stop the processes"):
         copy(old, new)
 

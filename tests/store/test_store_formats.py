@@ -10,9 +10,9 @@ from format_fixture import FOLDER, make_agent, run_workflow
 from helpdesk import results
 
 from goppi.core.entries import Entry
-from goppi.store import schema
 from goppi.store.locations import open_store
-from goppi.store.postgres.copying import copy
+from goppi.store.postgres.copy import copy_store
+from goppi.store.sqlite import schema
 from goppi.store.trees import load_run
 from goppi.testing import ScriptedModel
 
@@ -32,7 +32,7 @@ def store(request):
     version, kind = request.param
     if kind == "sqlite":
         return restore(version)
-    copy(restore(version), store := open_store(request.getfixturevalue("postgres").empty_store()), lambda _: None)
+    copy_store(restore(version), store := open_store(request.getfixturevalue("postgres").empty_store()), lambda _: None)
     return store
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from handwritten import Held, listed, running
+from handwritten import WrittenRun, listed, running
 
 from goppi import tool
 from goppi.core.entries import CallFinished, Replied, Usage
@@ -33,7 +33,7 @@ def reply(*content):
 
 
 def test_search_finds_every_kind_of_text_as_people_type_it(store):
-    run = Held(store, prompt="부분환불을 요청합니다. 책이 찢어졌어요", context="Monday")
+    run = WrittenRun(store, prompt="부분환불을 요청합니다. 책이 찢어졌어요", context="Monday")
     arguments = {"id": "T-1234", "nested": [{"amount": 4200}], "repo": "GitHub", "nul": "a\0b"}
     run.add(
         reply(
@@ -51,7 +51,7 @@ def test_search_finds_every_kind_of_text_as_people_type_it(store):
         blobs={"whole": b"beyond the excerpt"},
     )
     run.end()
-    Held(store, "other", prompt="환경 불만 a 3 f 9 c 2").end()
+    WrittenRun(store, "other", prompt="환경 불만 a 3 f 9 c 2").end()
     found = [
         *(
             "환불",
@@ -76,7 +76,7 @@ def test_search_finds_every_kind_of_text_as_people_type_it(store):
 
 
 def test_search_follows_a_run_as_it_moves_resumes_and_is_pruned(store):
-    run = Held(store, prompt="first")
+    run = WrittenRun(store, prompt="first")
     assert listed(store, text="first") == ["run"]
     run.add(reply({"type": "text", "text": "second"}))
     assert listed(store, text="first second") == ["run"]
@@ -88,19 +88,19 @@ def test_search_follows_a_run_as_it_moves_resumes_and_is_pruned(store):
     store.drop_token(token)
     assert listed(store, text="first third", status="stopped") == ["run"]
     store.prune(run_ids=["run"])
-    Held(store, prompt="fourth").end()
+    WrittenRun(store, prompt="fourth").end()
     assert (listed(store, text="first"), listed(store, text="fourth")) == ([], ["run"])
 
 
 def test_a_run_that_moves_or_is_replaced_while_it_is_being_indexed_is_indexed_again(store, monkeypatch):
-    moved, save = Held(store, "moved").end("waiting"), store._save_documents
-    Held(store, "replaced", prompt="secret").end()
+    moved, save = WrittenRun(store, "moved").end("waiting"), store._save_documents
+    WrittenRun(store, "replaced", prompt="secret").end()
 
     def meanwhile(documents):
         store.claim("moved", token := store.new_token())
         moved.add(reply({"type": "text", "text": "later"}), token=token, releases=True)
         store.prune(run_ids=["replaced"])
-        Held(store, "replaced", prompt="later").end()
+        WrittenRun(store, "replaced", prompt="later").end()
         save(documents)
 
     with monkeypatch.context() as patch:
@@ -111,35 +111,31 @@ def test_a_run_that_moves_or_is_replaced_while_it_is_being_indexed_is_indexed_ag
 
 def test_search_and_filters_combine_across_pages(store):
     for number in range(620):
-        Held(store, str(number), agent="rare" if number % 307 == 1 else "a", prompt=f"ticket {'odd' * (number % 2)}")
+        WrittenRun(
+            store, str(number), agent="rare" if number % 307 == 1 else "a", prompt=f"ticket {'odd' * (number % 2)}"
+        )
     assert listed(store, text="odd ticket") == [str(number) for number in range(619, 0, -2)]
     assert listed(store, text="odd", agent="rare") == ["615", "1"]
     assert listed(store, text="odd", before="4") == ["3", "1"]
 
 
 def charge(day, cost, item="tool"):
-    return Charge(
-        day,
-        "model",
-        item,
-        Usage(input=1, output=2, cache_read=3, cache_write=4, cache_write_1h=1, web_searches=1),
-        cost,
-        -cost / 2,
-    )
+    usage = Usage(input=1, output=2, cache_read=3, cache_write=4, cache_write_1h=1, web_searches=1)
+    return Charge(day=day, model="model", item=item, usage=usage, cost=cost, saved=-cost / 2)
 
 
 def test_spending_is_summed_by_day_and_filtered(store):
-    Held(store, "1", agent="a", owner="kim").end(charges=[charge(1, 0.1), charge(2, 0.5), charge(2, 1, "other")])
-    Held(store, "2", agent="a", owner="").end(charges=[charge(1, 0.2)])
-    Held(store, "3", agent="b").end(charges=[charge(3, 4)])
+    WrittenRun(store, "1", agent="a", owner="kim").end(charges=[charge(1, 0.1), charge(2, 0.5), charge(2, 1, "other")])
+    WrittenRun(store, "2", agent="a", owner="").end(charges=[charge(1, 0.2)])
+    WrittenRun(store, "3", agent="b").end(charges=[charge(3, 4)])
     assert store.spending()[0] == Spend(
-        1,
-        "a",
-        "model",
-        "tool",
-        Usage(input=2, output=4, cache_read=6, cache_write=8, cache_write_1h=2, web_searches=2),
-        0.3,
-        -0.15,
+        day=1,
+        agent="a",
+        model="model",
+        item="tool",
+        usage=Usage(input=2, output=4, cache_read=6, cache_write=8, cache_write_1h=2, web_searches=2),
+        cost=0.3,
+        saved=-0.15,
     )
     for filters, costs in [
         ({}, [0.3, 1, 0.5, 4]),
@@ -190,7 +186,7 @@ def test_spending_counts_each_request_once_while_runs_run_park_resume_and_contin
 def test_a_run_that_ended_with_its_process_is_counted_from_its_journal(store, scripted, desk):
     agent, _ = scripted([call("refund", amount=1)], tools=desk, store="whole.db")
     run = asyncio.run(agent.arun("Hi"))
-    crashed = Held(store, "crashed")
+    crashed = WrittenRun(store, "crashed")
     crashed.add(*open_store("whole.db").entries(run.id, 1)[:-1], totals=running(1, run.cost))
     store.drop_token(crashed.token)
     assert sum(spend.cost for spend in store.spending()) == pytest.approx(run.cost, abs=1e-7) != 0
@@ -199,9 +195,9 @@ def test_a_run_that_ended_with_its_process_is_counted_from_its_journal(store, sc
 
 def test_the_costliest_are_roots_at_what_they_cost_now(store):
     for run_id, agent, at, cost in [("old", "a", 3, 9), ("b", "b", 50, 5), ("cheap", "a", 50, 1)]:
-        Held(store, run_id, agent=agent).end(at=at, cost=cost)
-    Held(store, "child", parent="old").end(cost=8)
-    resumed = Held(store, "resumed", agent="a").end("waiting", cost=0.5)
+        WrittenRun(store, run_id, agent=agent).end(at=at, cost=cost)
+    WrittenRun(store, "child", parent="old").end(cost=8)
+    resumed = WrittenRun(store, "resumed", agent="a").end("waiting", cost=0.5)
     store.claim("resumed", token := store.new_token())
     resumed.add(token=token, at=60, totals=running(3, 7))
 

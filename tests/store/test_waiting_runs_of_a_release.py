@@ -14,8 +14,8 @@ import pytest
 from format_fixture import FOLDER
 from waiting_fixture import ORDERS, make_agent, script
 
-from goppi.store import schema
 from goppi.store.locations import open_store
+from goppi.store.sqlite import schema
 from goppi.store.trees import load_run
 from goppi.testing import ScriptedModel
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 from servers import Postgres
 
 from goppi import Agent, Context, Tool, tool
-from goppi.store import schema
+from goppi.store.sqlite import schema
 from goppi.testing import ScriptedModel, call
 
 ORDERS = ["refund A-1", "status A-2", "refund A-3"]

@@ -18,12 +18,12 @@ def copy(
 ) -> None:
     """Copy every run to PostgreSQL, and verify it. Safe to repeat: it adds only what is missing."""
     from goppi.store.locations import is_postgres, open_store
-    from goppi.store.sqlite import SqliteStore
+    from goppi.store.sqlite.store import SqliteStore
 
     if not source or is_postgres(source) or not is_postgres(destination):
         raise SetupError("Give a SQLite file and then a URL: goppi copy .goppi/runs.db postgresql://user@host/database")
     with needs_extra("cluster", "goppi copy"):
-        from goppi.store.postgres import copying
+        from goppi.store.postgres.copy import RunCopy, copy_store
         from goppi.store.postgres.store import PostgresStore
 
     try:
@@ -32,8 +32,8 @@ def copy(
         raise NotFound(f"There is no store at {source} to copy.") from None
     new = open_store(destination)
     assert isinstance(old, SqliteStore) and isinstance(new, PostgresStore)
-    counts = copying.copy(old, new, _show_progress)
-    results = {result: counts[result] for result in get_args(copying.Result)}
+    counts = copy_store(old, new, _show_progress)
+    results = {result: counts[result] for result in get_args(RunCopy)}
     if json:
         print_json(results)
     else:

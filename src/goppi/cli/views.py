@@ -8,7 +8,7 @@ from goppi.cli.origins import Hints, origin_of
 from goppi.cli.terminal import as_json, exact, one_line, say, table
 from goppi.core.entries import Compacted, Renewed, RequestFailed, Usage
 from goppi.core.run import Call, Run, advice, can_be_resumed
-from goppi.store.base import Store, Stored, Summary
+from goppi.store.base import RunRow, Store, Stored
 from goppi.text.display import counted, dollars
 
 MOST_PENDING = 20
@@ -18,7 +18,7 @@ def local_time(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def run_cells(run: Summary | Run[Any], turns: int) -> list[object]:
+def run_cells(run: RunRow | Run[Any], turns: int) -> list[object]:
     """Agent, status, turns, cost and prompt."""
     status, is_agent = f"{run.status} ({run.reason})" if run.reason else run.status, run.kind == "agent"
     return [

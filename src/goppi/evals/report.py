@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from goppi.core.entries import StepFinished
-from goppi.store.base import Store, Summary
+from goppi.store.base import RunRow, Store
 
 WORKFLOW, STEP = "eval", "eval report"
 Measure: TypeAlias = Literal["turns", "tool_calls", "tokens", "cost"]
@@ -75,7 +75,7 @@ class Report(Struct, kw_only=True):
     settings: list[SettingResult]
 
 
-def list_evals(store: Store, before: str | None = None) -> Iterator[Summary]:
+def list_evals(store: Store, before: str | None = None) -> Iterator[RunRow]:
     """Newest first. The status is `done` if the gate passed, and `failed` with the reason `gate` if it did not."""
     return (run for run in store.runs(agent=WORKFLOW, before=before) if run.kind == "workflow")
 

@@ -15,7 +15,7 @@ from goppi.core.entries import Usage
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.state import State
 from goppi.core.values import DAY, Json
-from goppi.store.base import Spend, Store, Summary, listed_prompt
+from goppi.store.base import RunRow, Spend, Store, listed_prompt
 from goppi.store.charges import BROKEN, charges
 
 LISTED_RUNS = 10
@@ -137,7 +137,10 @@ def of_run(
         started = state.started
         if agent not in (None, started.agent):
             continue
-        own = [Spend(c.day, started.agent, c.model, c.item, c.usage, c.cost, c.saved) for c in charges(state)]
+        own = [
+            Spend(day=c.day, agent=started.agent, model=c.model, item=c.item, usage=c.usage, cost=c.cost, saved=c.saved)
+            for c in charges(state)
+        ]
         if own := [spend for spend in own if spend.day >= first_day]:
             spends += own
             estimated |= state.estimated
@@ -153,7 +156,7 @@ def of_store(store: Store, *, since: float | None = None, agent: str | None = No
     since = since and since // DAY * DAY
     spends = store.spending(since=since, agent=agent)
 
-    def within(run: Summary) -> float:
+    def within(run: RunRow) -> float:
         if agent is None and run.started_at >= (since or 0):
             return run.cost
         return of_run(store, run.id, since=since, agent=agent).cost

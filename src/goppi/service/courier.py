@@ -18,8 +18,7 @@ from goppi.runtime.threads import in_thread
 from goppi.service.feed import FeedingWriter
 from goppi.service.webhooks import Webhook
 from goppi.store import trees
-from goppi.store.base import Append, Store
-from goppi.store.outbox import Ending
+from goppi.store.base import Append, Ending, Store
 
 log = logging.getLogger("goppi")
 POLL_SECONDS = 1.0

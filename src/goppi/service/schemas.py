@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, defstruct
 from goppi.core.entries import Status
 from goppi.core.limits import MIN_TASK_BUDGET
 from goppi.core.run import MAX_ID_LENGTH, Run
-from goppi.store.base import Summary
+from goppi.store.base import RunRow
 
 _LARGEST = 10**12
 Words = Annotated[str, Meta(pattern=r"\S")]
@@ -95,7 +95,7 @@ class Accepted(Struct):
 class Page(Struct):
     """Newest first. Give `next` as `before` for the page after this."""
 
-    runs: list[Summary]
+    runs: list[RunRow]
     next: str | None
 
 

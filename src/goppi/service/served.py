@@ -11,10 +11,10 @@ from goppi.core.entries import CallFinished, Ended, Entry, Replied, Resumed
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED
 from goppi.core.values import digest
-from goppi.store.base import Summary
+from goppi.store.base import RunRow
 
 _SERVED = re.compile(r"srv_[0-9a-f]{24}")
-Listed = TypeVar("Listed", Run[Any], Summary)
+Listed = TypeVar("Listed", Run[Any], RunRow)
 
 
 def new_id(owner: str, idempotency_key: str | None) -> str:
@@ -40,7 +40,7 @@ def as_shown(run: Listed, *, scheduled: bool = False) -> Listed:
     """To the store, a run that waits for its turn is interrupted. To a caller it is running."""
     if not (scheduled or is_served(run.id)):
         return run
-    if isinstance(run, Summary):
+    if isinstance(run, RunRow):
         is_queued = run.reason == INTERRUPTED.reason
         return msgspec.structs.replace(run, status="running", reason=None) if is_queued else run
     is_queued = run.reason == INTERRUPTED.reason or (run.status == "waiting" and not run.pending)

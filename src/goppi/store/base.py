@@ -1,10 +1,13 @@
-"""What the runtime needs of a store. Methods block; the runtime keeps them off the event loop."""
+"""The interface of a store, and the values that it takes and gives.
 
-from collections.abc import Iterable, Iterator, Sequence
+Its methods block, so the runtime calls them outside the event loop.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -13,18 +16,15 @@ from goppi.core.state import State
 from goppi.core.values import describe
 from goppi.store.charges import Charge
 
-if TYPE_CHECKING:
-    from goppi.store.inheritance import Inheritance
-    from goppi.store.outbox import Outbox
+ProcessState = Literal["alive", "ended", "unreachable"]
+CANCEL = "cancel"  # The inbox key of every cancel begins with this.
+# A scheduler sets this to the rank of its current attempt, and each new token records it. A token with a higher fence
+# can claim a run from a live holder with a lower one.
+fence: ContextVar[tuple[int, ...] | None] = ContextVar("fence", default=None)
 
 
-def listed_prompt(state: State) -> str:
-    """As much of a run's prompt as a list shows."""
-    return describe(state.prompt)[:200]
-
-
-class Summary(Struct, frozen=True):
-    """A row of the list of runs. The journal is the truth; this is kept beside it for speed."""
+class RunRow(Struct, frozen=True):
+    """A row of the list of runs. It repeats facts from the journal, so that a list need not read journals."""
 
     id: str
     agent: str
@@ -41,20 +41,13 @@ class Summary(Struct, frozen=True):
     owner: str | None
 
 
-class Spend(Struct, frozen=True):
-    """A sum of the charges of many runs."""
-
-    day: int  # Since the epoch, in UTC.
-    agent: str
-    model: str
-    item: str
-    usage: Usage
-    cost: float
-    saved: float
+def listed_prompt(state: State) -> str:
+    """The start of a run's prompt, as the list of runs shows it."""
+    return describe(state.prompt)[:200]
 
 
-class Totals(NamedTuple):
-    """The columns of a run's row that change as it goes on."""
+class Totals(Struct, frozen=True, kw_only=True):
+    """The columns of a run's row that change as the run goes on."""
 
     status: Status
     reason: str | None
@@ -70,33 +63,58 @@ class Totals(NamedTuple):
         return cls(status=state.status, reason=reason, turns=len(state.turns), cost=state.total_cost, due_at=due_at)
 
 
+class Spend(Struct, frozen=True, kw_only=True):
+    """A sum of the charges of many runs."""
+
+    day: int  # UTC days since the epoch.
+    agent: str
+    model: str
+    item: str
+    usage: Usage
+    cost: float
+    saved: float
+
+
 @dataclass(slots=True)
 class Append:
-    """One atomic addition to a journal, made only if `token` holds the run and `seq` entries precede it."""
+    """One atomic addition to a journal.
+
+    The store makes it only if `token` has claimed the run, and the journal has exactly `seq` entries.
+    """
 
     run_id: str
     token: str
     seq: int
     entries: list[bytes]
     at: float
-    totals: Totals | None = None  # Only if they have changed.
-    creates: tuple[Started, str] | None = None  # With the start of the prompt, for the list.
+    totals: Totals | None = None  # None if they have not changed.
+    creates: tuple[Started, str] | None = None  # A new run's first entry, and its `listed_prompt`.
     blobs: dict[str, bytes] = field(default_factory=dict)
-    taken: list[str] = field(default_factory=list)  # Keys of the inbox messages among the entries.
-    releases: bool = False
-    durable: bool = False  # Must survive a power cut, and not only the end of the process.
-    charges: Sequence[Charge] = ()  # With `releases`: all of the run's own so far.
-    announces: bool = False  # With `releases`: its last entry goes in the outbox, unless the run has a parent.
+    taken: list[str] = field(default_factory=list)  # The keys of the inbox messages that are among the entries.
+    releases: bool = False  # Whether the same commit releases the run.
+    durable: bool = False  # Whether it must survive a power cut. Every append survives the end of the process.
+    # These two apply only when the append releases the run.
+    charges: Sequence[Charge] = ()  # All of the run's charges so far, without those of its children.
+    announces: bool = False  # Whether the last entry goes in the outbox. That of a child never does.
 
 
-@dataclass(frozen=True)
+class Inheritance(Protocol):
+    """Gives what a run inherits from the runs that it continues or forks. Both methods may read the store."""
+
+    def entries(self, started: Started) -> list[Entry]: ...
+
+    def state(self, started: Started) -> State:
+        """The fold of `entries`. It is a new object, which the caller may change."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stored:
-    """`inherited` and the folds may read the store, if the run builds on others."""
+    """A run as it was loaded. If it builds on other runs, `inherited`, `fold` and `state` may read the store."""
 
     entries: list[Entry]
     inbox: dict[str, Entry]
-    is_claimed: bool  # A live process is advancing it.
-    inheritance: "Inheritance" = field(compare=False, repr=False)
+    is_claimed: bool  # Whether a live process is advancing the run.
+    inheritance: Inheritance = field(compare=False, repr=False)
 
     @property
     def started(self) -> Started:
@@ -106,58 +124,80 @@ class Stored:
 
     @cached_property
     def inherited(self) -> list[Entry]:
-        """From the runs that this one builds on."""
+        """The entries of the runs that this one builds on, oldest first."""
         return self.inheritance.entries(self.started)
 
     def fold(self, entries: Iterable[Entry]) -> State:
-        """These entries, on top of what the run inherits."""
+        """The state after the inherited entries and then these."""
         state = self.inheritance.state(self.started)
         for entry in entries:
             state.apply(entry)
         return state
 
     def state(self) -> State:
-        """As it will be once the inbox has been taken."""
+        """The state that the run will have once its holder has taken the messages in its inbox."""
         return self.fold([*self.entries, *self.inbox.values()])
 
 
-ProcessState = Literal["alive", "ended", "unreachable"]
-CANCEL = "cancel"  # How the inbox key of a cancel begins.
-# A scheduler's order of attempts. A token made under it takes a run from a live holder that has a lower one.
-fence: ContextVar[tuple[int, ...] | None] = ContextVar("fence", default=None)
+class Ending(NamedTuple):
+    """A row of the outbox."""
+
+    run_id: str
+    seq: int  # The place of the `Ended` entry in the run's journal.
+    tries: int  # How many times the row has been taken.
+
+
+class Outbox(Protocol):
+    """The endings of runs that a webhook has not been told of yet.
+
+    A row is written in the same commit as its ending, so a crash cannot separate them. A process that takes a row
+    hides it from others for a while, and then removes it or puts it off. If that process dies, the row appears again.
+    """
+
+    def take(self, agents: Collection[str], limit: int, now: float, until: float) -> list[Ending]:
+        """Take the rows of these agents whose time has come, oldest first. Nobody else gets them before `until`."""
+
+    def put_off(self, ending: Ending, until: float) -> None:
+        """This does nothing if someone else has taken the row since."""
+
+    def remove(self, ending: Ending) -> None: ...
 
 
 class Store(Protocol):
-    location: str  # Without any password.
-    outbox: "Outbox"
+    location: str  # It never includes a password.
+    outbox: Outbox
 
     @property
     def identity(self) -> str:
-        """Random, and made with the store."""
+        """A random string that is made when the store is created."""
 
     def new_token(self) -> str:
-        """A token is alive until it is dropped or its process ends. Other processes need not see a drop."""
+        """A token is alive until it is dropped or its process ends. Other processes may not see that it was dropped."""
 
     def drop_token(self, token: str) -> None: ...
 
     def process_state(self, token: str) -> ProcessState:
         """The state of the process that made the token, whether or not the token has been dropped.
 
-        "ended" is certain. PostgreSQL never says it, because a healthy process can lose its connections for a while.
-        A process shows itself to others through its store object, so it must keep that object while it has work.
+        "ended" is certain. On PostgreSQL a healthy process can lose its connections for a while, so an absent process
+        is only "unreachable", unless it ran on this machine.
+        Others see a process through its store object, so the process must keep that object while it has work.
         """
 
     def claim(self, run_id: str, token: str) -> None:
-        """Raises `Conflict` if a live token without a lower fence holds the run, or if `token` has been dropped."""
+        """Raises `Conflict` if `token` has been dropped, or if the run has a live holder that it does not outrank."""
 
     def release(self, run_id: str, token: str) -> None:
-        """If the store cannot be written now, this takes effect once it can."""
+        """If the store cannot be written now, the release takes effect once it can."""
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
-        """One commit. For each: whether a cancel waits in its inbox, or why it was refused."""
+        """Write the batch in one commit.
+
+        For each append, this gives whether a cancel is in the run's inbox, or the error that refused the append.
+        """
 
     def append_now(self, batch: Sequence[Append]) -> list[bool | Exception] | None:
-        """As `append`, if that is possible without waiting for a lock or a disk; else None."""
+        """The same as `append`, but it gives None and writes nothing if it would have to wait for a lock or a disk."""
 
     def post(self, run_id: str, key: str, message: Entry) -> None:
         """Leave a message for the run's holder. Raises `Conflict` if `key` was ever used for this run."""
@@ -165,13 +205,13 @@ class Store(Protocol):
     def inbox(self, run_id: str) -> dict[str, Entry]: ...
 
     def cancelled_runs(self) -> list[str]:
-        """Those with a cancel in their inbox."""
+        """The ids of the runs that have a cancel in their inbox."""
 
     def due_runs(self) -> list[tuple[str, str]]:
         """The id and agent of each run that is due and has no parent and no live holder, oldest first."""
 
     def is_due(self, run_id: str) -> bool:
-        """Whether the run can go on now, whoever holds it. False if there is no such run.
+        """Whether the run can go on now, even if it has a holder. False if there is no such run.
 
         A run is due once its `due_at` has come. A waiting run is also due when a message is in its inbox, or when one
         of its waiting children is due.
@@ -180,13 +220,13 @@ class Store(Protocol):
     def load(self, run_id: str) -> Stored: ...
 
     def entries(self, run_id: str, start: int = 0, end: int | None = None) -> list[Entry]:
-        """The run's own journal, from a position on, and up to but without `end`."""
+        """The slice `[start:end]` of the run's own journal."""
 
     def size(self, run_id: str, most: int) -> int:
-        """The bytes of the run's journal and of those that it builds on. Counting may stop once it passes `most`."""
+        """The bytes in the journals of the run and of those that it builds on. The count may stop above `most`."""
 
     def heirs(self, run_id: str) -> list[str]:
-        """The runs that continue or fork this one."""
+        """The ids of the runs that continue or fork this one."""
 
     def blob(self, digest: str) -> bytes: ...
 
@@ -199,14 +239,15 @@ class Store(Protocol):
         children: bool = False,
         before: str | None = None,
         text: str | None = None,
-    ) -> Iterator[Summary]:
-        """Newest first, from the one after the run `before`. One whose holder died is stopped and interrupted.
+    ) -> Iterator[RunRow]:
+        """List runs, newest first. With `before`, list only those that are older than that run.
 
+        A run whose holder died is listed as stopped, with the reason "interrupted".
         Each word of `text` must be in the run's own prompt, replies, tool names, arguments or results.
         """
 
     def index(self) -> None:
-        """Bring the search index up to date. A search does so itself; calling this early spares it the wait."""
+        """Bring the search index up to date. A search does this too, so calling it early makes that search quicker."""
 
     def spending(
         self,
@@ -216,13 +257,16 @@ class Store(Protocol):
         agent: str | None = None,
         owner: str | None = None,
     ) -> list[Spend]:
-        """By whole UTC days: from the one that has `since` to the last that begins before `until`. Oldest first."""
+        """The sums for each whole UTC day that overlaps the time from `since` to `until`, oldest first."""
 
-    def costliest(self, limit: int, since: float | None = None, agent: str | None = None) -> list[Summary]:
-        """Of the runs that have no parent, and were last active at `since` or later."""
+    def costliest(self, limit: int, since: float | None = None, agent: str | None = None) -> list[RunRow]:
+        """The most expensive of the runs that have no parent and were last active at `since` or later."""
 
     def resolve(self, prefix: str) -> str:
-        """The id of the one run that has it, or begins with it. That run's children do not count."""
+        """The id that equals `prefix`, or the only one that begins with it. The ids of its children are ignored."""
 
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
-        """Delete for good, each with its children, these runs or all that ended before a time and have no heir."""
+        """Delete these runs for good, and all that were last active before a time. Gives the ids that it deleted.
+
+        A run goes together with its children. It stays if a run that is kept builds on it.
+        """

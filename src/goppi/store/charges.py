@@ -1,238 +1,266 @@
-"""Where one run's money went. What enters the conversation is charged in every request that carries it.
+"""Where one run's money went. Whatever enters the conversation is charged for every request that includes it.
 
-The API reports how large each prompt was and how much of it was read from the cache. So the growth from one turn to
-the next is what the last reply and its results weigh, and the cached part is the oldest. Sizes are estimated only to
-share that growth between the results of one turn, and to tell the task from the system prompt.
+The API reports the size of each prompt, and how much of it was read from the cache. So the growth of the prompt from
+one turn to the next is the size of the last reply and its results, and the cached tokens are the oldest ones. Estimates
+are needed to divide that growth among the results of one turn, and to tell the task from the system prompt.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from goppi.core import sizes
-from goppi.core.entries import Compacted, Usage
+from goppi.core.entries import Compacted, Renewed, RequestFailed, Usage
 from goppi.core.replies import SERVER_CALLS
 from goppi.core.run import Turn
 from goppi.core.state import State
 from goppi.core.values import DAY, Content
 
 SETUP = "(system and tools)"
-EARLIER = "(earlier runs)"  # The conversation that a run continues, with the system prompt and tools before it.
+EARLIER = "(earlier runs)"  # The conversation that a run continues, including the system prompt and tools.
 PROMPT = "(prompt)"
 REPLIES = "(replies)"
 COMPACTION = "(compaction)"
 RENEWALS = "(cache renewals)"
 BROKEN = "(broken attempts)"
 _WEB_SEARCH = "web_search"
-_RESULT_FRAME, _OTHER_BLOCK = 10, 1_500  # Typical tokens.
+
+_RESULT_FRAME_TOKENS = 10  # A result typically has this many tokens besides its content.
+_OTHER_BLOCK_TOKENS = 1_500  # An image or a document typically has this many.
+
+_Sizes: TypeAlias = list[tuple[str, float]]  # Each pair is an item and its number of tokens.
 
 
-class Charge(Struct, frozen=True):
+class Charge(Struct, frozen=True, kw_only=True):
     day: int  # UTC days since the epoch.
     model: str
     item: str  # A tool's name, or one of the names in brackets above.
     usage: Usage
     cost: float
-    saved: float  # By caching, net of what writes and renewals cost.
+    saved: float  # What caching saved, after the cost of cache writes and renewals.
+
+
+class _Tokens(Struct):
+    """The tokens of one item, summed over some requests."""
+
+    sent: float = 0
+    cached: float = 0  # The part of `sent` that was read from the cache.
 
 
 def charges(state: State) -> list[Charge]:
-    """One for each day, model and item. They add up to the run's own usage and cost, without its children's."""
-    model = state.turns[0].model if state.turns else state.started.model
-    found = [Charge(int(e.at // DAY), model, COMPACTION, e.usage, e.cost, e.split.saved) for e in state.compactions]
-    found += [Charge(int(e.at // DAY), model, RENEWALS, e.usage, e.cost, -e.cost) for e in state.renewals]
-    found += [Charge(int(e.at // DAY), model, BROKEN, e.usage, e.cost, 0) for e in state.broken if e.usage != Usage()]
+    """One charge for each day, model and item. They add up to the run's own usage and cost, without its children's."""
+    first_model = state.turns[0].model if state.turns else state.started.model
+
+    def whole(entry: Compacted | Renewed | RequestFailed, item: str, saved: float) -> Charge:
+        day = int(entry.at // DAY)
+        return Charge(day=day, model=first_model, item=item, usage=entry.usage, cost=entry.cost, saved=saved)
+
+    found = [whole(entry, COMPACTION, entry.split.saved) for entry in state.compactions]
+    found += [whole(entry, RENEWALS, -entry.cost) for entry in state.renewals]
+    found += [whole(entry, BROKEN, 0) for entry in state.broken if entry.usage != Usage()]
     prompt = _Prompt(state)
     for (day, model), group in groupby(state.turns, lambda turn: (turn.at // DAY, turn.model)):
         turns = list(group)
-        found += _priced(int(day), model, turns, prompt.carry(turns))
-    return merged(found)
+        found += _divide_cost(int(day), model, turns, prompt.tokens_sent(turns))
+    return _merged(found)
 
 
-def merged(parts: Iterable[Charge]) -> list[Charge]:
+def _merged(parts: Iterable[Charge]) -> list[Charge]:
     found: dict[tuple[int, str, str], Charge] = {}
     for part in parts:
-        old = found.get(key := (part.day, part.model, part.item))
-        found[key] = Charge(*key, old.usage + part.usage, old.cost + part.cost, old.saved + part.saved) if old else part
+        key = part.day, part.model, part.item
+        if old := found.get(key):
+            found[key] = replace(
+                old, usage=old.usage + part.usage, cost=old.cost + part.cost, saved=old.saved + part.saved
+            )
+        else:
+            found[key] = part
     return list(found.values())
 
 
 class _Prompt:
-    """What the prompt is made of as it grows.
+    """Follows what the prompt consists of, turn by turn.
 
-    A count of tokens is a complex number: the real part was sent, and the imaginary part of those was read from the
-    cache. `_each` is the count so far for one token that has been there all along, so a turn touches only what is new.
+    The prompt has a head, which was there before the run's task, and a body, which has all that the run added.
     """
 
     def __init__(self, state: State) -> None:
         started = state.started
-        self._task = _weigh(started.prompt) + sizes.estimate(started.context or "")
+        self._task_size = _estimate(started.prompt) + sizes.estimate(started.context or "")
         self._head_item = EARLIER if started.base else SETUP
-        self._compactions = state.compactions[::-1]
-        self._last: Turn | None = None
-        self._size = self._head = 0
-        self._served = ""  # The server tool that the last reply used.
-        self._held: defaultdict[str, float] = defaultdict(float)  # Tokens behind the head.
-        self._counts: defaultdict[str, complex] = defaultdict(complex)  # Each is short of `_held * _each`.
-        self._each = 0j
+        self._later_compactions = state.compactions[::-1]  # The next one is at the end.
+        self._last_turn: Turn | None = None
+        self._last_server_tool = ""
+        self._size = 0  # The tokens of the head and the body together.
+        self._head = 0
+        self._body: defaultdict[str, float] = defaultdict(float)  # The tokens of each item.
 
-    def carry(self, turns: list[Turn]) -> dict[str, complex]:
-        """By item, the tokens that these turns sent."""
-        held, counts, head_count = self._held, self._counts, 0j
+    def tokens_sent(self, turns: list[Turn]) -> dict[str, _Tokens]:
+        """The tokens that these turns sent for each item. The turns must follow those of the previous call."""
+        totals: defaultdict[str, _Tokens] = defaultdict(_Tokens)
+        head = _Tokens()
         for turn in turns:
-            usage = turn.usage
-            read = usage.cache_read
-            size = usage.input + read + usage.cache_write
+            cached = turn.usage.cache_read
+            size = turn.usage.prompt
             added = self._additions(turn, size)
-            head, old = self._head, self._size
-            head_count += complex(head, min(read, head))
-            if old > head:
-                self._each += complex(1, min(1, max(0, read - head) / (old - head)))
-            if size > old:
-                each = complex(1, max(0, read - old) / (size - old)) - self._each
+            old_size = self._size
+            # The cached tokens cover the head first, then the old body, and then the additions.
+            head.sent += self._head
+            head.cached += min(cached, self._head)
+            if old_size > self._head:
+                cached_share = min(1, max(0, cached - self._head) / (old_size - self._head))
+                for item, tokens in self._body.items():
+                    total = totals[item]
+                    total.sent += tokens
+                    total.cached += tokens * cached_share
+            if size > old_size:
+                cached_share = max(0, cached - old_size) / (size - old_size)
                 for item, tokens in added:
-                    held[item] += tokens
-                    counts[item] += tokens * each
-            self._size, self._last = size, turn
-        self._settle()
-        counts[self._head_item] += head_count
-        self._counts = defaultdict(complex)
-        return counts
+                    self._body[item] += tokens
+                    total = totals[item]
+                    total.sent += tokens
+                    total.cached += tokens * cached_share
+            self._size = size
+            self._last_turn = turn
+        return totals | {self._head_item: head}
 
-    def _additions(self, turn: Turn, size: int) -> list[tuple[str, float]]:
-        """What this prompt has that the last had not. Leaves `_size` at what is left of that one."""
-        last, compactions, served = self._last, self._compactions, ""
-        for block in turn.content:
-            if block["type"] in SERVER_CALLS:
-                served = block.get("name") or block["type"]
-        was_served, self._served = self._served, served
+    def _additions(self, turn: Turn, size: int) -> _Sizes:
+        """What this turn's prompt has that the last one did not have.
+
+        Afterwards `_size` is the size of the part that remains from the last prompt.
+        """
+        server_tool = _server_tool(turn)
+        recent_server_tool = server_tool or self._last_server_tool
+        self._last_server_tool = server_tool
         compacted = None
-        while compactions and compactions[-1].at <= turn.at:
-            compacted = compactions.pop()
+        while self._later_compactions and self._later_compactions[-1].at <= turn.at:
+            compacted = self._later_compactions.pop()
+        last = self._last_turn
         if last is None:
-            # A server tool's passes over the prompt are all in the usage, and only the cache shows the size of one.
-            head = (served and turn.usage.cache_read) or size - self._task
-            self._size = self._head = max(0, head)
-            task = min(self._task, size - self._head)
-            return [(PROMPT, task), (served or PROMPT, size - self._head - task)]
-        calls, reply = last.calls, last.usage.output
+            return self._first_additions(turn, size, server_tool)
         growth = size - self._size
-        if growth > 0 and not (compacted or served or was_served):
-            if not calls:
-                return [(REPLIES, growth)]
-            reply = min(reply, growth - min(growth, _RESULT_FRAME))
-            if len(calls) == 1:
-                return [(REPLIES, reply), (calls[0].name, growth - reply)]
-            return [(REPLIES, reply), *_scaled(_results(last), growth - reply)]
-        return self._reshaped(size, last, compacted, served or was_served)
+        if growth <= 0 or compacted or recent_server_tool:
+            return self._estimated_additions(size, last, compacted, recent_server_tool)
+        if not last.calls:
+            return [(REPLIES, growth)]
+        reply = min(last.usage.output, max(0, growth - _RESULT_FRAME_TOKENS))
+        if len(last.calls) == 1:  # A single result has all of the rest, so it needs no estimate.
+            return [(REPLIES, reply), (last.calls[0].name, growth - reply)]
+        return [(REPLIES, reply), *_scaled(_result_sizes(last), growth - reply)]
 
-    def _reshaped(self, size: int, last: Turn, compacted: Compacted | None, served: str) -> list[tuple[str, float]]:
-        """Where growth says nothing, since something was dropped or the server added its own: go by estimates."""
-        self._settle()
-        held, added, reply = self._held, _results(last), {REPLIES: float(last.usage.output)}
+    def _first_additions(self, turn: Turn, size: int, server_tool: str) -> _Sizes:
+        # With a server tool, the usage counts several passes over the prompt. Only the cache shows the size of one.
+        if server_tool and turn.usage.cache_read:
+            self._head = turn.usage.cache_read
+        else:
+            self._head = max(0, size - self._task_size)
+        self._size = self._head
+        task = min(self._task_size, size - self._head)
+        return [(PROMPT, task), (server_tool or PROMPT, size - self._head - task)]
+
+    def _estimated_additions(self, size: int, last: Turn, compacted: Compacted | None, server_tool: str) -> _Sizes:
+        """Use estimates where the growth is misleading, because something was dropped or the server added tokens."""
+        body = self._body
+        added = _result_sizes(last)
+        reply = {REPLIES: float(last.usage.output)}
         self._head = min(self._head, size)
         if compacted:
-            held.clear()
+            body.clear()
             summary = sizes.estimate(compacted.summary.get("text") or compacted.summary.get("content") or "")
-            added += [(PROMPT, self._task), (COMPACTION, summary + 1)]
-            if self._head_item == EARLIER:  # All but the system prompt and tools is gone, and their size is unknown.
+            added += [(PROMPT, self._task_size), (COMPACTION, summary + 1)]
+            if self._head_item == EARLIER:
+                # Only the system prompt and tools remain of the head, and their size is unknown.
                 self._head = min(self._head, max(0, int(size - _total(added) - reply[REPLIES])))
         room = size - self._head
-        excess = sum(held.values()) + _total(added) + reply[REPLIES] - room
-        if excess < 0 and served:
-            added.append((served, -excess))
-        # The first to go are a server tool's extra passes, a reply that was not kept, and thinking.
-        for pool, item in ((held, served), (reply, REPLIES), (held, REPLIES)):
-            if excess > 0 and item in pool:
-                pool[item] -= (dropped := min(excess, pool[item]))
+        excess = sum(body.values()) + _total(added) + reply[REPLIES] - room
+        if excess < 0 and server_tool:
+            added.append((server_tool, -excess))
+        # If the estimates exceed the prompt, assume that these were dropped, in this order: a server tool's extra
+        # passes, a reply that was not kept, and the thinking in earlier replies.
+        for part, item in ((body, server_tool), (reply, REPLIES), (body, REPLIES)):
+            if excess > 0 and item in part:
+                dropped = min(excess, part[item])
+                part[item] -= dropped
                 excess -= dropped
         added += reply.items()
-        left = max(0, min(sum(held.values()), room - _total(added)))
-        held.update(_scaled(list(held.items()), left))
-        self._size = self._head + round(left)
+        remaining = max(0, min(sum(body.values()), room - _total(added)))
+        body.update(_scaled(list(body.items()), remaining))
+        self._size = self._head + round(remaining)
         return _scaled(added, size - self._size)
 
-    def _settle(self) -> None:
-        for item, tokens in self._held.items():
-            self._counts[item] += tokens * self._each
-        self._each = 0j
 
+def _divide_cost(day: int, model: str, turns: list[Turn], tokens_of: dict[str, _Tokens]) -> Iterator[Charge]:
+    """Divide the usage and cost of these turns among the items. `REPLIES` gets the output and all that is left over."""
+    left = sum((turn.usage for turn in turns), Usage())
+    cost = sum(turn.cost for turn in turns)
+    saved = sum(turn.split.saved for turn in turns)
+    cached_cost = sum(turn.split.cache_read for turn in turns)
+    search_cost = sum(turn.split.web_searches for turn in turns)
+    prompt_cost = cost - sum(turn.split.output for turn in turns) - search_cost
 
-def _priced(day: int, model: str, turns: list[Turn], counts: dict[str, complex]) -> Iterator[Charge]:
-    """Share out what these turns used and cost. The replies take the output, and what rounding leaves."""
-    plain = output = read = written = for_an_hour = searches = 0
-    cost = read_cost = output_cost = search_cost = saved = 0.0
-    for turn in turns:
-        usage, split = turn.usage, turn.split
-        plain += usage.input
-        output += usage.output
-        read += usage.cache_read
-        written += usage.cache_write
-        for_an_hour += usage.cache_write_1h
-        searches += usage.web_searches
-        cost += turn.cost
-        read_cost += split.cache_read
-        output_cost += split.output
-        search_cost += split.web_searches
-        saved += split.saved
-    prompt_cost, fresh = cost - output_cost - search_cost, plain + written
-    uncached_rate = (prompt_cost + saved) / (read + fresh or 1)
-    read_rate, fresh_rate = read_cost / (read or 1), (prompt_cost - read_cost) / (fresh or 1)
-    counts.pop(REPLIES, None)
-    for item, count in counts.items():
-        if count.real < 0.5:
+    # These are dollars for one token. A fresh token is one that was not read from the cache.
+    cached_rate = cached_cost / (left.cache_read or 1)
+    fresh_rate = (prompt_cost - cached_cost) / (left.input + left.cache_write or 1)
+    rate_without_caching = (prompt_cost + saved) / (left.prompt or 1)
+
+    for item, tokens in tokens_of.items():
+        if item == REPLIES or tokens.sent < 0.5:
             continue
-        # Shares of what is left, so that rounding never hands out more than there is.
-        its_read = min(read, round(count.imag))
-        its_fresh = min(plain + written, max(0, round(count.real - count.imag)))
-        its_written = round(its_fresh * written / (plain + written or 1))
-        its_hour = round(its_written * for_an_hour / (written or 1))
-        its_cost = its_read * read_rate + its_fresh * fresh_rate
-        its_saving = (its_read + its_fresh) * uncached_rate - its_cost
-        yield Charge(
-            day,
-            model,
-            item,
-            Usage(
-                input=its_fresh - its_written,
-                output=0,
-                cache_read=its_read,
-                cache_write=its_written,
-                cache_write_1h=its_hour,
-            ),
-            its_cost,
-            its_saving,
-        )
-        plain, read, written = plain - its_fresh + its_written, read - its_read, written - its_written
-        for_an_hour, cost, saved = for_an_hour - its_hour, cost - its_cost, saved - its_saving
-    if searches:
-        yield Charge(day, model, _WEB_SEARCH, Usage(web_searches=searches), search_cost, 0)
-    yield Charge(
-        day,
-        model,
-        REPLIES,
-        Usage(input=plain, output=output, cache_read=read, cache_write=written, cache_write_1h=for_an_hour),
-        cost - search_cost,
-        saved,
+        usage = _share(left, tokens)
+        item_cost = usage.cache_read * cached_rate + (usage.input + usage.cache_write) * fresh_rate
+        item_saved = usage.prompt * rate_without_caching - item_cost
+        yield Charge(day=day, model=model, item=item, usage=usage, cost=item_cost, saved=item_saved)
+        left -= usage
+        cost -= item_cost
+        saved -= item_saved
+    if left.web_searches:
+        searches = Usage(web_searches=left.web_searches)
+        yield Charge(day=day, model=model, item=_WEB_SEARCH, usage=searches, cost=search_cost, saved=0)
+        left -= searches
+    yield Charge(day=day, model=model, item=REPLIES, usage=left, cost=cost - search_cost, saved=saved)
+
+
+def _share(left: Usage, tokens: _Tokens) -> Usage:
+    """An item's share of the usage. It comes from what is left, so rounding never gives out more than there is."""
+    fresh_left = left.input + left.cache_write
+    fresh = min(fresh_left, max(0, round(tokens.sent - tokens.cached)))
+    written = round(fresh * left.cache_write / (fresh_left or 1))
+    return Usage(
+        input=fresh - written,
+        cache_read=min(left.cache_read, round(tokens.cached)),
+        cache_write=written,
+        cache_write_1h=round(written * left.cache_write_1h / (left.cache_write or 1)),
     )
 
 
-def _results(turn: Turn) -> list[tuple[str, float]]:
-    return [(call.name, _RESULT_FRAME + _weigh(call.result or "")) for call in turn.calls]
+def _server_tool(turn: Turn) -> str:
+    """The name of the last server tool that the turn used, or an empty string."""
+    name = ""
+    for block in turn.content:
+        if block["type"] in SERVER_CALLS:
+            name = block.get("name") or block["type"]
+    return name
 
 
-def _weigh(content: Content) -> int:
+def _result_sizes(turn: Turn) -> _Sizes:
+    return [(call.name, _RESULT_FRAME_TOKENS + _estimate(call.result or "")) for call in turn.calls]
+
+
+def _estimate(content: Content) -> int:
     if isinstance(content, str):
         return sizes.estimate(content)
-    return sum(sizes.estimate(block["text"]) if block["type"] == "text" else _OTHER_BLOCK for block in content)
+    return sum(sizes.estimate(block["text"]) if block["type"] == "text" else _OTHER_BLOCK_TOKENS for block in content)
 
 
-def _scaled(weights: list[tuple[str, float]], total: float) -> list[tuple[str, float]]:
-    scale = total / (_total(weights) or 1)
-    return [(item, weight * scale) for item, weight in weights]
+def _scaled(items: _Sizes, total: float) -> _Sizes:
+    """The same items in the same proportions, adding up to `total`."""
+    scale = total / (_total(items) or 1)
+    return [(item, tokens * scale) for item, tokens in items]
 
 
-def _total(weights: list[tuple[str, float]]) -> float:
-    return sum(weight for _, weight in weights)
+def _total(items: _Sizes) -> float:
+    return sum(tokens for _, tokens in items)

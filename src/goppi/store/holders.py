@@ -1,4 +1,7 @@
-"""Tokens, which hold runs. One reads `process/counter/fence`, and is alive for as long as its process is."""
+"""The tokens with which processes claim runs, and whether a token's process is alive.
+
+A token is `name/counter/fence`. The name is that of its process, and has the form `pid-random-machine`.
+"""
 
 import itertools
 import os
@@ -8,11 +11,13 @@ from pathlib import Path
 from goppi.core.values import digest
 from goppi.store.base import ProcessState, fence
 
-_own_names: set[str] = set()  # A process takes a new name each time that it opens a store afresh.
+_own_names: set[str] = set()  # A process gets a new name for each store object that it makes.
 
 
 class Holders(ABC):
-    _when_absent: ProcessState = "unreachable"  # What is known of a process that is not present.
+    """Each database has its own way to show that a process is present, which a subclass provides."""
+
+    _state_when_absent: ProcessState = "unreachable"
 
     def __init__(self) -> None:
         self._name = ""
@@ -20,17 +25,17 @@ class Holders(ABC):
         self._counter = itertools.count()
 
     @abstractmethod
-    def _announce(self) -> None:
-        """Give this process its `_name`, and let others see that it is there."""
+    def _register(self) -> None:
+        """Give this process its `_name`, and let other processes see that it is present."""
 
     @abstractmethod
     def _is_present(self, name: str) -> bool: ...
 
     def new_token(self) -> str:
         if not self._name:
-            self._announce()
-        order = fence.get()
-        token = f"{self._name}/{next(self._counter)}/{'.'.join(f'{part:d}' for part in order) if order else ''}"
+            self._register()
+        rank = ".".join(f"{part:d}" for part in fence.get() or ())
+        token = f"{self._name}/{next(self._counter)}/{rank}"
         self._tokens.add(token)
         return token
 
@@ -38,7 +43,7 @@ class Holders(ABC):
         self._tokens.discard(token)
 
     def is_alive(self, token: str | None, seen: dict[str, bool] | None = None) -> bool:
-        """`seen` remembers other processes, for tokens that were all read before the first call."""
+        """`seen` caches which other processes are present. Share it only among tokens that were read beforehand."""
         if token is None:
             return False
         if (name := token.partition("/")[0]) == self._name:
@@ -54,10 +59,10 @@ class Holders(ABC):
         is_own = name in _own_names and process_of(token) == str(os.getpid())
         if is_own or self._is_present(name):
             return "alive"
-        return "ended" if _has_left_this_machine(name) else self._when_absent
+        return "ended" if _has_ended_on_this_machine(name) else self._state_when_absent
 
-    def disown(self) -> None:
-        """In a forked child, which would otherwise pass for its parent."""
+    def reset_after_fork(self) -> None:
+        """Call this in a forked child, which must not use its parent's name and tokens."""
         self._name = ""
         self._tokens.clear()
 
@@ -69,7 +74,7 @@ def new_name() -> str:
 
 
 def _machine() -> str:
-    """Equal for processes that see the same process ids. Empty where the system does not tell."""
+    """A string that is equal for processes that see the same process ids. It is empty if that cannot be known."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return digest([boot, os.readlink("/proc/self/ns/pid")])[:12]
@@ -77,7 +82,7 @@ def _machine() -> str:
         return ""
 
 
-def _has_left_this_machine(name: str) -> bool:
+def _has_ended_on_this_machine(name: str) -> bool:
     machine = _machine()
     if not (machine and name.endswith(f"-{machine}")):
         return False
@@ -93,6 +98,10 @@ def process_of(token: str) -> str:
 
 
 def outranks(token: str, holder: str) -> bool:
-    """Only where both have a fence: a scheduler's order says nothing about those who work without it."""
-    ours, theirs = ([int(part) for part in t.rpartition("/")[2].split(".") if part] for t in (token, holder))
-    return bool(theirs) and ours > theirs
+    """Both tokens must have a fence, because a scheduler's ranks say nothing about a process that works without it."""
+    theirs = _fence_of(holder)
+    return bool(theirs) and _fence_of(token) > theirs
+
+
+def _fence_of(token: str) -> list[int]:
+    return [int(part) for part in token.rpartition("/")[2].split(".") if part]

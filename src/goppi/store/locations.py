@@ -1,4 +1,4 @@
-"""From what a user writes for `store` to an open store."""
+"""Opens the store at a location, which is a path, ":memory:" or a PostgreSQL URL."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from goppi.core.errors import SetupError, needs_extra
 from goppi.store.base import Store
-from goppi.store.sqlite import SqliteStore, open_sqlite
+from goppi.store.sqlite.store import SqliteStore, open_sqlite
 
 DEFAULT_PATH = ".goppi/runs.db"
 MEMORY = ":memory:"
@@ -16,7 +16,7 @@ MEMORY = ":memory:"
 def open_store(
     location: str | os.PathLike[str] | None = None, *, create: bool = True, read_only: bool = False
 ) -> Store:
-    """`read_only` leaves a SQLite file in the format that it has."""
+    """With `read_only`, a SQLite file in an older format is not migrated."""
     location = os.fspath(location or os.environ.get("GOPPI_STORE") or DEFAULT_PATH)
     if location == MEMORY:
         return SqliteStore(None)
@@ -27,7 +27,7 @@ def open_store(
     if "://" in location or re.search(r"(^|\s)(host|dbname|password) ?=", location):
         raise SetupError("A store is a file's path, ':memory:', or a URL that begins with postgresql://.")
     try:
-        # Links are resolved so that every process finds the same holders beside the file.
+        # Links are resolved so that every process finds the same folder of holders beside the file.
         path = Path(location).expanduser().resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise SetupError(f"The store {location!r} is not a usable path: {error}") from None
@@ -39,11 +39,12 @@ def is_postgres(location: str) -> bool:
 
 
 def without_password(location: str | os.PathLike[str]) -> str:
-    """A location as it may be shown or stored."""
-    if not is_postgres(location := os.fspath(location)):
+    """The location in a form that is safe to show or store."""
+    location = os.fspath(location)
+    if not is_postgres(location):
         return location
     if not (url := re.fullmatch(r"(\w+://)(?:([^:@/]*)(?::[^@/]*)?@)?([^@?]*)(?:\?([^@]*))?", location)):
-        # Nobody can tell where such a password ends, and libpq would show its rest as a host or a database.
+        # The end of the password is unclear, and libpq's errors would show a part of it as a host or a database.
         raise SetupError("The store's URL is ambiguous: in a name or a password, write @ as %40 and / as %2F.")
     scheme, user, place, query = url.groups("")
     options = "&".join(part for part in query.split("&") if not re.match(r"[^=]*(password|secret|_key)", unquote(part)))

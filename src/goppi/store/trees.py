@@ -1,4 +1,7 @@
-"""A run with its children, each as its own journal has it now."""
+"""Reading a run together with the runs below it.
+
+A parent's journal has only what the parent last recorded about each child. The children's own journals may be newer.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -25,7 +28,7 @@ def _parse_stored(parse: Callable[[str], Any], run_id: str, text: str) -> Any:
     try:
         return parse(text)
     except Exception as error:
-        raise SetupError(f"Run {run_id} was answered for another output type; read its `text` instead.") from error
+        raise SetupError(f"Run {run_id} has an answer of another output type; read its `text` instead.") from error
 
 
 def started_of(store: Store, run_id: str) -> Started:
@@ -37,7 +40,8 @@ def started_of(store: Store, run_id: str) -> Started:
 
 def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
     """The run, and then every run below it, depth first."""
-    yield (run := load_run(store, run_id))
+    run = load_run(store, run_id)
+    yield run
     for child in run.children:
         with suppress(NotFound):
             yield from runs_in(store, child)
@@ -46,8 +50,9 @@ def runs_in(store: Store, run_id: str) -> Iterator[Run[Any]]:
 def look_below(
     store: Store, state: State, children: Iterable[str], now: float
 ) -> tuple[list[Tallied], dict[str, list[Call]]]:
-    """Fresh tallies for these children, and the calls that wait in each one's tree."""
-    tallies, pending = [], {}
+    """An up-to-date tally for each of these children, and the pending calls in each child's tree."""
+    tallies = []
+    pending = {}
     for child in _states(store, children):
         below = catch_up(store, child)
         tallies.append(child.tally(now, with_effects=state.started.kind == "agent"))
@@ -57,7 +62,7 @@ def look_below(
 
 
 def pending_in(child: State, below: list[Call]) -> list[Call]:
-    """A child's pending calls, as its parent shows them."""
+    """A child's own pending calls, marked with its id, and then those from `below` it."""
     if child.ended and child.ended.reason == "cancelled":
         return []
     own = [call for call in child.calls.values() if call.needs]
@@ -81,5 +86,5 @@ def catch_up(store: Store, state: State) -> list[Call]:
 
 def _states(store: Store, children: Iterable[str]) -> Iterator[State]:
     for child in list(children):
-        with suppress(NotFound):  # It was announced, and the process ended before it began.
+        with suppress(NotFound):  # The process may have ended after it recorded the child and before it started it.
             yield store.load(child).state()

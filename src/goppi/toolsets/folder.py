@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from goppi.core.errors import SetupError
-from goppi.store.schema import APPLICATION_ID
+from goppi.store.sqlite.schema import APPLICATION_ID
 from goppi.tools.context import ToolError
 
 _SETTINGS_SUFFIXES = ("json", "yaml", "yml", "toml", "ini", "cfg", "conf", "properties", "txt")

@@ -9,7 +9,7 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
 from goppi.core.errors import NotFound
-from goppi.store.base import Store, Stored, Summary
+from goppi.store.base import RunRow, Store, Stored
 from goppi.viewer.access import Visitor, has_cookie
 from goppi.viewer.links import PAGE
 from goppi.viewer.rendering import render
@@ -37,7 +37,7 @@ class Visit:
         return HTMLResponse(render(template, visitor=self.visitor, has_cookie=has_cookie(self.request), **values))
 
 
-def first_page(runs: Iterable[Summary]) -> tuple[list[Summary], str | None]:
+def first_page(runs: Iterable[RunRow]) -> tuple[list[RunRow], str | None]:
     """With the id to go on from, if there are more."""
     found = list(islice(runs, PAGE + 1))
     return found[:PAGE], found[PAGE - 1].id if len(found) > PAGE else None

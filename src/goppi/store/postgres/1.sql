@@ -1,4 +1,4 @@
--- The tables are those of the SQLite file. Entries are bytes: JSONB would reorder keys, and refuses NUL.
+-- The tables are the same as on SQLite. Entries are stored as bytes, because JSONB reorders keys and refuses NUL.
 CREATE TABLE goppi.store (version integer NOT NULL, identity text NOT NULL);
 INSERT INTO goppi.store VALUES (0, replace(gen_random_uuid()::text, '-', ''));
 
@@ -52,7 +52,8 @@ CREATE TABLE goppi.outbox (position bigint PRIMARY KEY, due float8 NOT NULL, tri
 CREATE INDEX outbox_by_due ON outbox (due, position);
 
 CREATE TABLE goppi.search (rowid bigint PRIMARY KEY, terms text[] COLLATE "C" NOT NULL);
-CREATE INDEX search_by_term ON search USING gin (terms) WITH (gin_pending_list_limit = 512);  -- Each search reads that list.
+-- The pending list is kept short, because every search reads all of it.
+CREATE INDEX search_by_term ON search USING gin (terms) WITH (gin_pending_list_limit = 512);
 
 CREATE TABLE goppi.charges (
     run bigint, day integer, model text, item text,
@@ -75,7 +76,8 @@ BEGIN
     IF NOT EXISTS (SELECT FROM changed) THEN
         RETURN NULL;
     END IF;
-    PERFORM pg_advisory_xact_lock(1735422057, 2);  -- Runs share these rows, and would lock them in any order.
+    -- Runs share the rows of `spending`. Without this lock they would lock those rows in any order, and deadlock.
+    PERFORM pg_advisory_xact_lock(1735422057, 2);
     WITH summed AS (
         INSERT INTO spending AS s
         SELECT scope, day, agent, c.model, item, sign * count(*), sign * sum(input), sign * sum(output),

@@ -1,8 +1,9 @@
-"""The schema `goppi`: how it is recognised, made and brought up to date."""
+"""The schema `goppi`: how it is recognised, created and migrated."""
 
 from importlib.resources import files
 
 from goppi.core.errors import StoreError
+from goppi.store.postgres.connection import LOCK_MIGRATIONS
 from goppi.store.tables import Connection
 
 # MIGRATIONS[n] takes a schema from version n to n + 1. Never edit one that has been released.
@@ -14,7 +15,7 @@ _SURVEY = """SELECT current_setting('server_encoding'), coalesce(array_agg(c.rel
 
 
 def check(db: Connection, location: str) -> int:
-    """The schema's version."""
+    """Give the schema's version, or refuse the database."""
     encoding, tables = db.execute(_SURVEY).fetchone()
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{location} has the encoding {encoding}; give goppi a database in UTF8.")
@@ -27,9 +28,9 @@ def check(db: Connection, location: str) -> int:
 
 
 def migrate(db: Connection, location: str) -> None:
-    """Inside a transaction, so that a crash undoes it."""
-    db.execute("SELECT pg_advisory_xact_lock(1735422057, 1)")  # Others wait here, and then find nothing left to do.
-    # Not IF NOT EXISTS, which needs the right to create it even if an administrator has.
+    """Call this in a transaction, so that a crash undoes it."""
+    db.execute(LOCK_MIGRATIONS)  # Other processes wait here, and then find nothing left to do.
+    # IF NOT EXISTS would need the right to create a schema, even if an administrator has already created this one.
     if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'goppi'").fetchone():
         db.execute("CREATE SCHEMA goppi")
     for migration in MIGRATIONS[check(db, location) :]:

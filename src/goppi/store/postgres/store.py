@@ -1,4 +1,4 @@
-"""What the store does in PostgreSQL's own way."""
+"""Opening a PostgreSQL store, and the parts of the store that differ from SQLite: appends, prunes and searches."""
 
 import os
 import threading
@@ -9,15 +9,15 @@ from typing import Any
 
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.values import Json, encode
-from goppi.store import pruning
+from goppi.store import prune
 from goppi.store.base import Append
 from goppi.store.postgres import schema
-from goppi.store.postgres.connection import Server, Session, escape, in_transaction
+from goppi.store.postgres.connection import LOCK_PRUNES, Server, Session, escape, in_transaction
 from goppi.store.search import Document
 from goppi.store.sql import RELEASE, SqlStore, refusal
-from goppi.store.tables import CHARGE, PAGE, charge_row, pages
+from goppi.store.tables import CHARGE_COLUMNS, PAGE, charge_row, pages
 
-_MOST_NAME_BYTES = 1000  # Of an owner and an agent, which are in the keys of indexes.
+_MOST_NAME_BYTES = 1000  # An owner and an agent's name are in the keys of indexes, whose size is limited.
 _SAVE = """WITH documents AS (
     SELECT * FROM json_to_recordset(convert_from(?, 'UTF8')::json)
         AS d (number bigint, token text, is_final boolean, terms text)
@@ -33,7 +33,7 @@ _open: "weakref.WeakValueDictionary[str, PostgresStore]" = weakref.WeakValueDict
 
 
 def open_postgres(url: str, location: str, *, create: bool) -> "PostgresStore":
-    """All of a process's agents share one store for each URL. An open one's `location` leads to it too."""
+    """All agents of a process share one store for each URL. An open store can also be found by its `location`."""
     if (store := _open.get(url)) is None:
         store = PostgresStore(url, location, create=create)
         with _opening:
@@ -46,7 +46,7 @@ def _after_fork_in_child() -> None:
     global _opening
     _opening = threading.Lock()
     for store in set(_open.values()):
-        store.disown()
+        store.reset_after_fork()
 
 
 _opening = threading.Lock()
@@ -56,7 +56,7 @@ if hasattr(os, "register_at_fork"):
 
 class PostgresStore(SqlStore):
     def __init__(self, url: str, location: str, *, create: bool = True) -> None:
-        self.url = url  # With the password.
+        self.url = url  # Unlike `location`, this includes the password.
         self.server = Server(url, location)
         super().__init__(self.server, self.server)
 
@@ -66,21 +66,23 @@ class PostgresStore(SqlStore):
             if version < len(schema.MIGRATIONS):
                 in_transaction(db, lambda db: schema.migrate(db, location))
 
-        self.server.attempt("open", prepare, patient=False)
+        self.server.attempt("open", prepare, waits=False)
 
     def append(self, batch: Sequence[Append]) -> list[bool | Exception]:
-        # One append that the server cannot store would fail the others in its statement.
+        # An append that the server cannot store is refused here, or it would make the whole batch fail.
         errors = [_unstorable(append) for append in batch]
         results = iter(self._append([append for append, error in zip(batch, errors, strict=True) if not error]))
         return [error or next(results) for error in errors]
 
     def _append(self, batch: Sequence[Append]) -> list[bool | Exception]:
-        data, tries = bytearray(), count()
+        data = bytearray()
+        tries = count()
         described = encode([_describe(append, data) for append in batch])
 
         def send(db: Session) -> Any:
             query = "SELECT append(convert_from(?, 'UTF8')::jsonb, ?, ?)"
-            return db.execute(query, (described, data, next(tries) > 0)).fetchall()
+            is_retry = next(tries) > 0
+            return db.execute(query, (described, data, is_retry)).fetchall()
 
         words = self.server.attempt("write", send, urgent=True)
         return [
@@ -94,33 +96,39 @@ class PostgresStore(SqlStore):
     def prune(self, *, run_ids: Sequence[str] = (), before: float | None = None) -> list[str]:
         def work(db: Session) -> list[str]:
             db.allow_pauses(True)
-            # Two prunes take turns, or each could keep a blob for the sake of a run that the other is deleting.
-            db.execute("SELECT pg_advisory_xact_lock(1735422057, 4)")
+            # Prunes run one at a time. Otherwise each could keep a blob for a run that the other is deleting.
+            db.execute(LOCK_PRUNES)
             locked: set[int] = set()
-            # Chosen again once they are locked, since one may have been claimed or built on meanwhile.
-            while unlocked := set((doomed := self._doomed(db, run_ids, before)).values()) - locked:
+            # The runs are chosen again after they are locked, because one may have been claimed or continued meanwhile.
+            while True:
+                chosen = self._runs_to_prune(db, run_ids, before)
+                unlocked = set(chosen.values()) - locked
+                if not unlocked:
+                    break
                 for page in pages(sorted(unlocked)):
                     db.execute(f"SELECT FROM runs WHERE number {page} ORDER BY number FOR UPDATE")
                 locked |= unlocked
             db.allow_pauses(False)
-            if doomed:
-                for page in pages(list(doomed.values())):
+            if chosen:
+                for page in pages(list(chosen.values())):
                     db.execute(f"DELETE FROM search WHERE rowid {page}")
-                pruning.delete(db, list(doomed.values()))
-            return list(doomed)
+                prune.delete(db, list(chosen.values()))
+            return list(chosen)
 
         return self.server.write(work)
 
     def _release(self, run_id: str, token: str) -> None:
-        self.server.attempt("write", lambda db: db.execute(RELEASE, (run_id, token)), patient=False)
+        self.server.attempt("write", lambda db: db.execute(RELEASE, (run_id, token)), waits=False)
 
     def _matches(self, terms: list[str], below: int) -> list[int]:
-        # The index gives no order. So common terms are looked for among the newest runs, and only rare ones in the
-        # index. The planner, left to choose, reads the whole table for a term that it takes for common.
+        # The index does not give runs in order. So this first scans the newest runs, which is enough for common terms,
+        # and uses the index only for rare ones. `+ 0` forces the index, because the planner would scan the whole table
+        # for a term that it believes to be common.
         newest = f"(SELECT * FROM search WHERE rowid < {below:d} ORDER BY rowid DESC LIMIT {5 * PAGE}) AS newest"
         for table, order in (newest, "rowid"), ("search", "rowid + 0"):
             query = f"SELECT rowid FROM {table} WHERE terms @> string_to_array(?, ' ') AND rowid + 0 < {below:d}"
-            if len(rows := self.server.query(f"{query} ORDER BY {order} DESC LIMIT {PAGE}", " ".join(terms))) == PAGE:
+            rows = self.server.query(f"{query} ORDER BY {order} DESC LIMIT {PAGE}", " ".join(terms))
+            if len(rows) == PAGE:
                 break
         return [number for (number,) in rows]
 
@@ -137,25 +145,39 @@ def _unstorable(append: Append) -> SetupError | None:
 
 
 def _describe(append: Append, data: bytearray) -> Json:
-    """As the function `append` takes it. The entries and blobs are added to `data`."""
+    """The append in the form that `append.sql` takes. The bytes of its entries and blobs are added to `data`."""
 
     def place(part: bytes) -> tuple[int, int]:
         data.extend(part)
         return len(data) - len(part) + 1, len(part)
 
-    described: Json = {"id": append.run_id, "token": append.token, "seq": append.seq, "at": append.at}
-    described |= {"entries": list(map(place, append.entries)), "totals": append.totals, "taken": append.taken or None}
+    described: Json = {
+        "id": append.run_id,
+        "token": append.token,
+        "seq": append.seq,
+        "at": append.at,
+        "entries": list(map(place, append.entries)),
+        "totals": append.totals,
+        "taken": append.taken or None,
+    }
     if append.blobs:
         described["blobs"] = {digest: place(blob) for digest, blob in append.blobs.items()}
     if append.creates:
         started, prompt = append.creates
-        described["creates"] = _escaped(
-            {"agent": started.agent, "model": started.model, "started_at": started.at, "prompt": prompt}
-            | {"kind": started.kind, "parent": started.parent, "owner": started.owner}
-            | {"base": started.base and started.base.run_id}
-        )
+        row = {
+            "agent": started.agent,
+            "model": started.model,
+            "started_at": started.at,
+            "prompt": prompt,
+            "kind": started.kind,
+            "parent": started.parent,
+            "owner": started.owner,
+            "base": started.base and started.base.run_id,
+        }
+        described["creates"] = _escaped(row)
     if append.releases:
-        described["charges"] = [_escaped(dict(zip(CHARGE, charge_row(c), strict=True))) for c in append.charges]
+        rows = map(charge_row, append.charges)
+        described["charges"] = [_escaped(dict(zip(CHARGE_COLUMNS, values, strict=True))) for values in rows]
         described["announces"] = append.announces
     return described
 

@@ -1,4 +1,4 @@
-"""The SQLite file: how it is recognised, made and brought up to date."""
+"""The SQLite file: how it is recognised, created and migrated."""
 
 import os
 import sqlite3
@@ -8,7 +8,7 @@ from pathlib import Path
 from goppi.core.errors import StoreError
 
 APPLICATION_ID = int.from_bytes(b"gppi")
-FROM_FORMAT_1 = "format 1"  # Stays in the table `unerased` until the first prune of an upgraded file.
+FROM_FORMAT_1 = "format 1"  # This stays in the table `unerased` until the first prune of a migrated file.
 # Format 1 has no column `due_at`. This gives its value from the columns that format 1 has.
 DUE_AT_IN_FORMAT_1 = "CASE WHEN status = 'running' OR reason = 'interrupted' THEN 0 END"
 
@@ -36,7 +36,7 @@ MIGRATIONS: list[list[str]] = [
             spent REAL,
             unindexed TEXT
         )""",
-        # Each ends in `number`, as every index of SQLite does.
+        # SQLite adds the primary key, `number`, to the end of every index.
         "CREATE INDEX runs_by_status ON runs (status, is_root)",
         "CREATE INDEX runs_by_agent ON runs (agent, status, is_root)",
         "CREATE INDEX runs_by_owner ON runs (owner, status, is_root) WHERE owner IS NOT NULL",
@@ -46,11 +46,12 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX runs_unindexed ON runs (number) WHERE unindexed IS NOT NULL",
         "CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL",
         "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
-        # position = runs.number << 24 | sequence number: one B-tree, so an append writes one page less.
+        # `position` is `runs.number << 24` plus the place in the journal. A single key needs only one B-tree, so an
+        # append writes one page less.
         "CREATE TABLE entries (position INTEGER PRIMARY KEY, data BLOB NOT NULL)",
         "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
         "CREATE TABLE blob_uses (run INTEGER, digest TEXT, PRIMARY KEY (run, digest)) WITHOUT ROWID",
-        # A message stays after it has been taken, without its data, so that its key counts only once.
+        # After a message is taken, its row stays without the data, so that its key cannot be used again.
         """CREATE TABLE inbox (
             arrival INTEGER PRIMARY KEY, run INTEGER NOT NULL, key TEXT NOT NULL, data BLOB, nonce TEXT NOT NULL,
             UNIQUE (run, key)
@@ -64,7 +65,7 @@ MIGRATIONS: list[list[str]] = [
             web_searches INTEGER, cost INTEGER, saved INTEGER,
             PRIMARY KEY (run, day, model, item)
         ) WITHOUT ROWID""",
-        # scope = '' for the sums of all runs, and '=' || owner for one owner's.
+        # `scope` is '' for the sums of all runs, and '=' || owner for the sums of one owner.
         """CREATE TABLE spending (
             scope TEXT, day INTEGER, agent TEXT, model TEXT, item TEXT, runs INTEGER,
             input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,
@@ -94,16 +95,15 @@ MIGRATIONS: list[list[str]] = [
             DELETE FROM spending
             WHERE (scope, day, agent, model, item) = (new.scope, new.day, new.agent, new.model, new.item);
         END""",
-        # rowid = runs.number. The terms are made by goppi, and only split at spaces here.
+        # Format 2 replaces this table with the parts that `search.py` creates.
         "CREATE VIRTUAL TABLE search USING fts5(terms, tokenize = ascii, detail = none, columnsize = 0)",
-        # A search decodes a whole page to find one run among those that have a common term.
         "INSERT INTO search (search, rank) VALUES ('pgsz', 250)",
         "CREATE TABLE store (identity TEXT NOT NULL)",
         "INSERT INTO store VALUES (lower(hex(randomblob(16))))",
-        # Prunes whose deleted rows may still be in the file's free space.
+        # Each row stands for a prune whose deleted rows may still be in the file's free space.
         "CREATE TABLE unerased (prune BLOB NOT NULL)",
     ],
-    # Journals now have entries that format 1 cannot read, and a prune no longer rewrites the file.
+    # Format 2 has entries that format 1 cannot read, the column `due_at`, and tables that let a prune erase in place.
     [
         # `part` is the lowest number of the runs in the table `search_<part>`, and `last` is the highest.
         """CREATE TABLE search_parts (
@@ -116,24 +116,24 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX runs_by_due_at ON runs (due_at) WHERE due_at IS NOT NULL",
         "DROP INDEX runs_interrupted",
         "CREATE INDEX blob_uses_by_digest ON blob_uses (digest)",
-        # A new file has its version set only after all migrations, so this marks only files that format 1 wrote.
+        # A new file gets its version only after all migrations, so this marks only the files of format 1.
         f"INSERT INTO unerased SELECT '{FROM_FORMAT_1}' FROM pragma_user_version WHERE user_version = 1",
     ],
 ]
 
 
 def create_private(path: Path) -> None:
-    """Journals hold customers' data: only their user may read them, and git ignores goppi's own folder."""
+    """Journals have customers' data. So only the file's owner may read it, and git ignores goppi's own folder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     ignore = path.with_name(".gitignore")
-    if path.parent.name == ".goppi" and not (ignore.exists() and ignore.stat().st_size):  # A crash leaves it empty.
+    if path.parent.name == ".goppi" and not (ignore.exists() and ignore.stat().st_size):  # A crash can leave it empty.
         ignore.write_text("*\n", encoding="utf-8")
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
 def check(db: sqlite3.Connection, location: str) -> int:
-    """The file's version. Reads only, so that a file that is refused stays as it was."""
+    """Give the file's version, or refuse the file. This only reads, so a refused file stays as it was."""
     query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     application, version, tables = db.execute(query).fetchone()
     if application != APPLICATION_ID and (application or version or tables):
@@ -144,19 +144,19 @@ def check(db: sqlite3.Connection, location: str) -> int:
 
 
 def check_file(path: Path) -> None:
-    """As `check`, through a connection that will not tidy up after a stranger's crash."""
+    """Run `check` through a connection that changes nothing, even if another program crashed while it wrote."""
     if Path(f"{path}-wal").exists():
-        access = "mode=ro"  # Any other would fold the WAL into the file.
+        access = "mode=ro"  # Any other mode would move the WAL into the file.
     elif Path(f"{path}-journal").exists():
-        access = "immutable=1"  # Any other would roll the journal back, or fail.
+        access = "immutable=1"  # Any other mode would roll the transaction back, or fail.
     else:
-        access = "mode=rw"  # A read-only one would leave a new WAL behind.
+        access = "mode=rw"  # A read-only connection would leave a new WAL behind.
     with closing(sqlite3.connect(f"{path.as_uri()}?{access}", uri=True, timeout=30)) as db:
         check(db, str(path))
 
 
 def migrate(db: sqlite3.Connection, location: str) -> None:
-    """Inside a write transaction, so that two processes cannot both do it, and a crash undoes it."""
+    """Call this in a write transaction, so that two processes cannot both migrate, and a crash undoes it."""
     for migration in MIGRATIONS[check(db, location) :]:
         for statement in migration:
             db.execute(statement)

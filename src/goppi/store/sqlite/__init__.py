@@ -1,0 +1,1 @@
+"""The store on SQLite, for any number of processes on one host."""
