@@ -69,7 +69,7 @@ def test_a_full_disk_stops_a_run_before_any_further_effect_and_it_resumes(tmp_pa
     for step, limit in enumerate(range(0, 2**20, pages * _PAGE)):
         (folder := tmp_path / str(limit)).mkdir()
         ledger = Ledger(folder)
-        assert run_to_end(run_out_of_room, folder, limit, step % 2) == 0  # Half go on in the same process.
+        assert run_to_end(run_out_of_room, folder, limit, step % 2) == 0  # Every other run resumes in its process.
         if not ledger.of("error"):
             break
         (error,) = ledger.of("error")

@@ -55,7 +55,7 @@ def make_agent(folder, while_reading=None, tools=("look_around", "pay")):
 
 
 def look_and_leave(folder):
-    """As `goppi runs` does."""
+    """This is what `goppi runs` does."""
     store = open_store(store_in(folder))
     list(store.runs())
     store.database.close()

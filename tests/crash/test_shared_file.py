@@ -44,7 +44,7 @@ def effects(folder):
 
 
 def work(folder, worker, count, ready):
-    connection._CHECKPOINT_BYTES = 2**19  # So that checkpoints often meet other processes' commits.
+    connection._CHECKPOINT_BYTES = 2**19  # Checkpoints then often meet other processes' commits.
     agent = make_agent(folder, one_call("note"))
 
     async def lane(first):
@@ -188,14 +188,14 @@ def run_once(folder, run_id):
 
 
 def outlive_the_parent(folder):
-    """As a server's worker does: it is forked from a process that has used the store, which then closes it."""
+    """Like a server's worker, the child is forked from a process that has used the store and later closes it."""
     ledger, agent = Ledger(folder), make_agent(folder, one_call("note"))
     agent.run("parent", run_id="parent")
     if os.fork():
         until(lambda: "early" in effects(folder))
         agent.run("parent again", run_id="parent again")
         until(lambda: ledger.of("idle"))
-        weakref.finalize._exitfunc()  # What a normal exit does, and multiprocessing's does not.
+        weakref.finalize._exitfunc()  # A normal exit does this, but the exit of multiprocessing does not.
         return
     agent.run("early", run_id="early")
     ledger.add("idle", True)

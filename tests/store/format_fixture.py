@@ -1,6 +1,6 @@
 """Makes the journal that is kept of each released format: `python tests/store/format_fixture.py`.
 
-It refuses to replace one, since the point of the file is that later code did not write it.
+It refuses to replace a file, because the tests need a store that later code did not write.
 """
 
 import asyncio
@@ -55,14 +55,14 @@ async def fill(store):
         run = await agent.arun("환불해 주세요", run_id="waiting", context="It is Monday.", owner="customer-1")
         await agent.aapprove(run.id, run.pending[0].id, "small", by="operator")
         run = await agent.aresume(run.id, limits=Limits(usd=3))
-        await agent.adeny(run.id, run.pending[0].id, "too much", by="operator")  # Stays in the inbox.
+        await agent.adeny(run.id, run.pending[0].id, "too much", by="operator")  # This stays in the inbox.
         await agent.arun("Hi", run_id="done")
         await agent.arun("Refund me", run_id="cancelled", after="done")
         await agent.acancel("cancelled", by="operator")
 
 
 def fill_long_run(store):
-    """With a cache miss, renewals, a large result and a compaction."""
+    """The run has a cache miss, renewals, a large result and a compaction."""
 
     @tool(timeout=None)
     def page(number: int) -> str:
@@ -79,7 +79,7 @@ def fill_long_run(store):
 
 
 def fill_rarer_entries(store):
-    """With a repaired block, a function that ended in doubt, another model and a prompt that was denied at first."""
+    """The run has a repair, a call with an unknown outcome, a change of model, and a prompt that is first denied."""
 
     @tool(effect="irreversible", approval=False, reconcile=lambda: None)
     def send():
@@ -100,7 +100,7 @@ def fill_rarer_entries(store):
 
 
 def run_workflow(store, model, step):
-    """With a step, and a map whose runs have subagents."""
+    """The workflow has a step, and a map whose runs have subagents."""
     helper = Agent(name="helper", client=model)
     lead = Agent(name="lead", tools=[helper.as_tool()], client=model)
     with workflow("flow", store=store) as flow:

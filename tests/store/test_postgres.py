@@ -320,7 +320,8 @@ def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
         store.database.change(
             f"""INSERT INTO runs (number, id, agent, model, status, turns, cost, started_at, updated_at, prompt, kind,
                 is_root, spent)
-            SELECT n, n, 'agent', '', 'done', 1, n % 997, n, n, repeat('x', 200), 'agent', 1, n % 997
+            SELECT n, n, 'agent', '', CASE WHEN n % 2 = 0 THEN 'done' ELSE 'waiting' END, 1, n % 997, n, n,
+                repeat('x', 200), 'agent', 1, n % 997
             FROM generate_series(1, {size}) n ON CONFLICT DO NOTHING"""
         )
         store.database.change("ANALYZE")
@@ -332,12 +333,15 @@ def test_thirty_times_the_runs_are_not_more_pages_to_read(store, monkeypatch):
 
     query, pages = store.database.query, []
     WrittenRun(store, "ended").end(announces=True)
+    WrittenRun(store, "top").end("waiting")
+    WrittenRun(store, "low", parent="top").end("waiting")
+    store.post("low", "key", DECISION)
     monkeypatch.setattr(store.database, "query", explain)
     for size in (1_000, 30_000):
         grow_to(size)
         pages.append([])
         store.costliest(10), store.due_runs(), store.cancelled_runs(), store.outbox.take(["agent"], 9, 9, 9)
-        store.is_due("ended")
+        store.is_due("top")
     assert all(large <= 2 * small + 2 for small, large in zip(*pages, strict=True)), pages
 
 

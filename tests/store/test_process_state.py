@@ -81,7 +81,7 @@ def test_on_postgres_an_absent_process_is_only_unreachable_and_is_alive_once_it_
 
         process.kill()
         process.wait()
-        until(lambda: store.process_state(token) == "ended")  # Only on its own machine can that be known.
+        until(lambda: store.process_state(token) == "ended")  # This can be known only on the process's machine.
         monkeypatch.setattr(holders, "_machine", lambda: "another")
         assert store.process_state(token) == "unreachable"
 
@@ -112,7 +112,8 @@ def test_nothing_happened_is_not_believed_of_a_process_that_has_only_lost_postgr
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "began\n"
-            process.send_signal(signal.SIGKILL if is_killed else signal.SIGSTOP)  # Stopped, it cannot reconnect yet.
+            # A stopped process cannot reconnect.
+            process.send_signal(signal.SIGKILL if is_killed else signal.SIGSTOP)
             postgres.execute(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'other'", url
             )

@@ -94,7 +94,7 @@ def test_pruning_one_run_leaves_nearly_all_pages_as_they_were(small_parts):
         return [data[start : start + 4096] for start in range(0, len(data), 4096)]
 
     ids = fill(store := open_store("runs.db"), 600)
-    store.prune(run_ids=[ids[0]])  # The first also clears what all earlier writes left behind.
+    store.prune(run_ids=[ids[0]])  # The first prune also clears what all earlier writes left behind.
     before = pages()
     store.prune(run_ids=[ids[300]])
     changed = sum(old != new for old, new in zip(before, pages(), strict=False))
@@ -160,7 +160,8 @@ def test_a_file_of_format_1_is_rewritten_once_and_only_if_it_kept_deleted_bytes(
     with closing(sqlite3.connect("runs.db")) as db:
         db.executescript(f"PRAGMA synchronous = OFF; PRAGMA secure_delete = {secure_delete}")
         db.executescript((FOLDER / "1.sql").read_text(encoding="utf-8"))
-        for key, size in [("large", 5000), ("small", 5), ("last", 1)]:  # Decisions, which lose their text once taken.
+        # These rows stand for decisions, whose data is deleted once they are taken.
+        for key, size in [("large", 5000), ("small", 5), ("last", 1)]:
             db.execute("INSERT INTO inbox VALUES (NULL, 1, ?, ?, '')", (key, b"mark0001" * size))
         db.executescript("UPDATE inbox SET data = NULL WHERE nonce = ''")
     store, done = open_store("runs.db"), []

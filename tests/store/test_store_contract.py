@@ -365,7 +365,7 @@ def test_an_ending_stays_in_the_outbox_until_it_is_removed_or_its_run_is_pruned(
     assert (first, take(9), take(18)) == ([("run", 1, 1)], [("later", 1, 1)], [])
     again = take(19)
     assert again == [("later", 1, 2), ("run", 1, 2)]
-    store.outbox.put_off(first[0], 1000)  # Too late: someone else has it.
+    store.outbox.put_off(first[0], 1000)  # This has no effect, because the row has been taken again.
     store.outbox.put_off(again[0], 1000)
     assert take(29) == [("run", 1, 3)]
     store.outbox.remove(first[0])

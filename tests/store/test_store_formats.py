@@ -64,7 +64,7 @@ def test_a_kept_journal_reads_as_it_was_written(store):
     state = store.load("waiting").state()
     run = state.snapshot()
     assert (run.agent, state.started.owner, run.limits.usd, len(run.broken_attempts)) == ("support", "customer-1", 3, 2)
-    assert run.cost == next(store.runs(status="waiting")).cost > 0  # As it was summed then.
+    assert run.cost == next(store.runs(status="waiting")).cost > 0  # The row has the sum that the old release made.
     calls = [call for turn in run.turns for call in turn.calls]
     assert [
         (c.name, c.input, c.result, c.needs, [(d.verdict, d.by, d.reason) for d in c.decisions]) for c in calls

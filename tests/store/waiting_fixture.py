@@ -78,7 +78,7 @@ def make_tools(on_effect) -> list[Tool]:
 
 
 def script(request):
-    """A prompt is what to do, and the order to do it to."""
+    """Each prompt names an action and then an order."""
     said = [block for message in request.messages if message["role"] == "user" for block in message["content"]]
     action, order = [block["text"] for block in said if block["type"] == "text"][-1].split()
     if not request.results:
@@ -121,7 +121,7 @@ def fill(store):
 
 
 def dump_postgres(url):
-    """Without comments and the commands of psql, so that any client can run it."""
+    """The dump has no comments and no commands of psql, so that any client can run it."""
     options = ["--schema=goppi", "--inserts", "--rows-per-insert=1000", "--no-owner", "--no-privileges"]
     lines = subprocess.check_output(["pg_dump", *options, url], encoding="utf-8").splitlines()
     return [line for line in lines if line and not line.startswith(("--", "\\", "SET transaction_timeout"))]

@@ -148,8 +148,6 @@ class _Prompt:
         if not last.calls:
             return [(REPLIES, growth)]
         reply = min(last.usage.output, max(0, growth - _RESULT_FRAME_TOKENS))
-        if len(last.calls) == 1:  # A single result has all of the rest, so it needs no estimate.
-            return [(REPLIES, reply), (last.calls[0].name, growth - reply)]
         return [(REPLIES, reply), *_scaled(_result_sizes(last), growth - reply)]
 
     def _first_additions(self, turn: Turn, size: int, server_tool: str) -> _Sizes:

@@ -72,14 +72,16 @@ BEGIN
             IF a.charges IS NOT NULL THEN  -- Only an append that releases the run has charges.
                 UPDATE runs SET holder = NULL, spent = CASE WHEN is_root = 1 THEN cost END WHERE number = run_number;
                 DELETE FROM charges WHERE run = run_number;
-                INSERT INTO charges SELECT run_number, day, model, item, input, output, cache_read, cache_write, cache_write_1h,
-                    web_searches, cost, saved FROM jsonb_populate_recordset(NULL::charges, a.charges);
+                INSERT INTO charges SELECT run_number, day, model, item, input, output, cache_read, cache_write,
+                    cache_write_1h, web_searches, cost, saved FROM jsonb_populate_recordset(NULL::charges, a.charges);
                 IF a.announces THEN
-                    INSERT INTO outbox SELECT first + size - 1, a.at, 0 FROM runs WHERE number = run_number AND is_root = 1;
+                    INSERT INTO outbox SELECT first + size - 1, a.at, 0 FROM runs
+                        WHERE number = run_number AND is_root = 1;
                 END IF;
             END IF;
         END IF;
-        RETURN NEXT CASE WHEN EXISTS (SELECT FROM inbox WHERE run = run_number AND data IS NOT NULL AND key LIKE 'cancel%')
-            THEN 'cancel' ELSE 'ok' END;
+        RETURN NEXT CASE WHEN EXISTS (
+            SELECT FROM inbox WHERE run = run_number AND data IS NOT NULL AND key LIKE 'cancel%'
+        ) THEN 'cancel' ELSE 'ok' END;
     END LOOP;
 END $$;
