@@ -79,9 +79,17 @@ def build(path: str | os.PathLike[str], runs: int) -> Store:
         cost = sum(charge.cost for charge in charged)
         totals = Totals(status=ended.status, reason=ended.reason, turns=turns, cost=cost, due_at=None)
         return Append(
-            run_id, token, 0, list(map(encode, entries)), at, totals, (started, prompt), blobs,
-            releases=True, charges=[replace(charge, day=int(at // DAY)) for charge in charged],
-        )  # fmt: skip
+            run_id=run_id,
+            token=token,
+            seq=0,
+            entries=list(map(encode, entries)),
+            at=at,
+            totals=totals,
+            creates=(started, prompt),
+            blobs=blobs,
+            releases=True,
+            charges=[replace(charge, day=int(at // DAY)) for charge in charged],
+        )
 
     for start in range(0, runs, 500):
         for result in store.append([again(number) for number in range(start, min(runs, start + 500))]):

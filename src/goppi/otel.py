@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from goppi.core.errors import GoppiError, NotFound, SetupError, needs_extra
 from goppi.core.run import Run
 from goppi.reports.otel_spans import Span, Spans, stretches
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
 from goppi.tools.context import Context
@@ -51,7 +51,7 @@ class OpenTelemetry:
         self._lock = threading.Lock()
 
     async def after_run(self, _: Context, run: Run[Any]) -> None:
-        scope = current_scope.get()
+        scope = current_run.get()
         if scope and not scope.node.depth:
             await in_thread(self._export, scope.journal.store, run.id, scope.state.length, context.get_current())
 

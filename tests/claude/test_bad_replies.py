@@ -14,6 +14,7 @@ from test_stream import CALL, STOP, closed, delta, ending, opened, start, text
 from wire import KEY, read, sse
 
 from goppi import Agent, Retries, RunError, tool
+from goppi.agent import config_of
 from goppi.claude.errors import Failure
 from goppi.claude.stream import Reader
 from goppi.claude.transports.base import Transport
@@ -116,7 +117,7 @@ async def play(*bodies):
     assert 0 <= run.cost < 1 and all(isinstance(event.text, str) for event in events if event.type == "text")
     # A change of model rewrites the whole history, which reads more of each block.
     other = Agent(client=server, tools=[look], store=":memory:", model="claude-opus-5")
-    other._writer = agent._writer
+    config_of(other).inherit(config_of(agent), {})
     assert (await other.arun("More", after=run.id)).text == "Fine"
     return run
 

@@ -12,7 +12,7 @@ from wire import KEY, WAYS, agent_for, gateway, run_at, serve
 
 from goppi import Agent, Retries, RunError, SetupError
 from goppi.claude.errors import Failure, api_failure
-from goppi.runtime import attempts
+from goppi.runtime import requests
 from goppi.testing import Fault, ScriptedModel, call
 
 
@@ -24,8 +24,8 @@ def clock(monkeypatch):
     async def sleep(seconds):
         clock.now += seconds
 
-    monkeypatch.setattr(attempts, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
-    monkeypatch.setattr(attempts, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(requests, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
+    monkeypatch.setattr(requests, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     monkeypatch.setattr(Retries, "shared_delay", lambda *_: 0)  # That wait is the pacer's, and has its own tests.
     return clock
 

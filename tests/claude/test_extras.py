@@ -5,6 +5,7 @@ import pytest
 from helpdesk import outcomes
 
 from goppi import Agent, Document, RunError, Tool
+from goppi.agent import config_of
 from goppi.core.values import encode
 from goppi.testing import Fault, ScriptedModel, call
 
@@ -50,7 +51,7 @@ def test_each_extra_is_dropped_whatever_the_words_of_its_refusal(scripted, field
     refused = len(model.unforeseen)
     assert agent.run("Again").output.refund and 1 <= refused == len(model.unforeseen) <= (1 if names_it else 6)
     if names_it:
-        (repair,) = agent.get(next(agent._open().store.runs()).id).repairs
+        (repair,) = agent.get(next(config_of(agent).writer().store.runs()).id).repairs
         assert len(repair.without) == 1
 
 

@@ -7,6 +7,7 @@ import anthropic
 import pytest
 
 from goppi import Agent, Limits, Retries, RunError, tool, workflow
+from goppi.agent import config_of
 from goppi.claude.rate_limits import RateLimit, pacer_for
 from goppi.claude.transports import connect
 from goppi.testing import Clock, Fault, RateLimits, Reply, ScriptedModel, call
@@ -177,7 +178,7 @@ def test_a_refusal_that_is_not_waited_for_delays_nobody(scripted, fault):
 
 def test_a_wait_is_for_one_account_and_one_model(scripted):
     agent, model = scripted(["Other model"], limits=Limits(seconds=30))
-    pacer_of(agent, model).hold(500)
+    pacer_of(agent, model).pause(500)
     assert agent.replace(model="claude-haiku-5-5").run("Hi").text == "Other model"
     assert agent.replace(client=ScriptedModel(["Other account"])).run("Hi").text == "Other account"
 
@@ -192,7 +193,7 @@ def test_clients_with_the_same_key_are_one_account():
 def test_waiting_is_no_stall_and_no_attempt(skipping):
     model = ScriptedModel(["OK"])
     agent, began = agent_on(model, retries=Retries(stall=60)), time.time()
-    pacer_of(agent, model).hold(500)
+    pacer_of(agent, model).pause(500)
     run = agent.run("Hi")
     assert time.time() > began + 500 and run.turns[0].latency < 60 and not run.broken_attempts
 
@@ -201,12 +202,12 @@ def test_waiting_is_no_stall_and_no_attempt(skipping):
 def test_a_waiting_run_gives_way_and_has_cost_nothing(how):
     model = ScriptedModel([])
     agent = agent_on(model, limits=Limits(seconds=0.3 if how == "deadline" else None))
-    (pacer := pacer_of(agent, model)).hold(500)
+    (pacer := pacer_of(agent, model)).pause(500)
 
     async def wait_and_leave():
         task = asyncio.create_task(agent.arun("Hi", run_id="delayed"))
         await until(lambda: pacer._queue or task.done())
-        store = await agent._store()
+        store = (await config_of(agent).awriter()).store
         assert store.load("delayed").state().asked is None  # So a crash here leaves no money unconfirmed.
         if how == "cancel":
             await agent.acancel("delayed")
@@ -224,7 +225,7 @@ def test_a_waiting_run_gives_way_and_has_cost_nothing(how):
 def test_money_set_aside_by_a_run_that_left_the_queue_comes_back():
     model = ScriptedModel(["Sibling"])
     slow, quick = agent_on(model, limits=Limits(seconds=0.2)), agent_on(model, model="claude-sonnet-5-5")
-    pacer_of(slow, model).hold(500)
+    pacer_of(slow, model).pause(500)
     with workflow("both", limits=Limits(usd=0.4), store=":memory:"):
         with pytest.raises(RunError):
             slow.run("Delayed")
@@ -257,7 +258,7 @@ def test_a_blocked_loop_at_the_head_of_the_queue_delays_nobody():
     pacer = pacer_of(agent, model)
 
     async def block():
-        pacer.hold(0.5)
+        pacer.pause(0.5)
         first = asyncio.create_task(agent.arun("First"))
         await until(lambda: pacer._queue or first.done())
         second = threading.Thread(target=other.run, args=["Second"], daemon=True)

@@ -77,7 +77,7 @@ def test_another_process_cannot_resume_or_prune_a_running_run_but_can_cancel_it(
     assert (result.code, result.json["reason"]) == (4, "cancelled")
 
 
-def test_pitfall_18_a_terminal_is_asked_and_shown_every_character(goppi):
+def test_a_terminal_is_asked_and_shown_every_character(goppi):
     hidden = "김\x1b[2K\r\n\u202e\u200b\u3164\ufe0f\U000e0041[red]"
     model = goppi.serve([["\x1b]0;title\x07", call("refund", to=hidden)], call("refund", to="B"), "All done."])
     terminal = goppi.terminal("run", "shop.py", "Hi")
@@ -145,7 +145,7 @@ def test_chat_at_a_terminal_says_how_to_go_on_after_ctrl_c(goppi):
     assert result.suggested("chat") == ["chat", "--after", goppi.last_run()["id"]]
 
 
-def test_pitfall_20_a_legacy_code_page_degrades_and_changes_no_exit_code(goppi):
+def test_a_legacy_code_page_degrades_and_changes_no_exit_code(goppi):
     text = "완료 🎉 — 끝"
     goppi.serve([call("refund", to=text), text])
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from goppi import Agent, Context, Limits, tool
 from goppi.core.values import as_blocks
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
 from goppi.testing import Fault, Reply, call
 
 DESK, THRIFTY = f"{__file__}:desk", f"{__file__}:thrifty"
@@ -89,7 +89,7 @@ async def pay(key: str) -> str:
 
 class Witness:
     def before_run(self, ctx: Context, run):
-        if current_scope.get().journal.is_claimed:  # The service also shows it a new prompt, before that is stored.
+        if current_run.get().journal.is_claimed:  # The service also shows it a new prompt, before that is stored.
             record("took", run.id)
 
     def after_run(self, ctx: Context, run):

@@ -62,7 +62,7 @@ def test_large_tools_outlive_a_change_of_the_system_prompt(scripted):
 
 
 @pytest.mark.parametrize("collapses_runs", [False, True])
-def test_pitfall_8_a_wide_turn_stays_within_the_look_back(scripted, collapses_runs):
+def test_a_wide_turn_stays_within_the_look_back(scripted, collapses_runs):
     wide = [[call("page", number=18 * turn + n, tokens=50) for n in range(18)] for turn in range(3)]
     agent, model = scripted([*wide, "done"], system=SYSTEM, tools=[Tool(page.function, description=filler(900))])
     model.cache = PromptCache(collapses_runs=collapses_runs)

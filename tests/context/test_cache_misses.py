@@ -20,7 +20,7 @@ def run():
         yield lambda system, after=None, **options: Agent(client=model, system=system, **options).run("Hi", after=after)
 
 
-def test_pitfall_7_a_clock_in_the_system_prompt_is_named_once(run, caplog):
+def test_a_clock_in_the_system_prompt_is_named_once(run, caplog):
     runs = [run(f"Now: 22:{minute}\n{SYSTEM}") for minute in range(30, 35)]
     assert caplog.messages == [WARNING]
     assert [done.usage.cache_read for done in runs] == [0] * 5

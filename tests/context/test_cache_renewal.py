@@ -116,7 +116,7 @@ def test_a_renewal_waits_for_the_rate_limits_like_any_request(scripted, clock):
     @tool(timeout=None)
     def crowd() -> str:
         """Use up the rate limit."""
-        pacer_for(model.account, agent.model).hold(10 * MINUTE)
+        pacer_for(model.account, agent.model).pause(10 * MINUTE)
         clock.sleep(12 * MINUTE)
         return "over"
 

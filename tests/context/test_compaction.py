@@ -73,7 +73,7 @@ def test_it_comes_before_the_window_is_full(scripted):
 
 
 @pytest.mark.parametrize("text", [filler(6_000), "가" * 6_000], ids=["english", "hangul"])
-def test_pitfall_19_it_comes_before_the_dearer_tier_in_any_script(scripted, text):
+def test_it_comes_before_the_dearer_tier_in_any_script(scripted, text):
     @tool(effect="read")
     def page(number: int, tokens: int) -> str:
         return f"{number} {text}"
@@ -361,7 +361,7 @@ KINDS = st.lists(st.sampled_from(["call", "wide", "unknown tool", "cut", "paused
 
 @settings(max_examples=15)
 @given(KINDS, st.sampled_from([SONNET, OLD_HAIKU]))
-def test_pitfall_2_no_cut_parts_a_call_from_its_result(kinds, name):
+def test_no_cut_parts_a_call_from_its_result(kinds, name):
     """The API says "too long" at each request in turn; then every other cut is checked too."""
     script = [step for number, kind in enumerate(["call", "call", *kinds]) for step in steps_of(kind, number)]
     too_long = Fault.status(400, "prompt is too long: 200001 tokens > 200000 maximum")

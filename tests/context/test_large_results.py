@@ -72,7 +72,7 @@ def test_the_threshold_is_about_8000_tokens_or_the_tools_own(scripted, text, opt
     assert text_tokens(shown) < options.get("result_tokens", 1_200) if is_stored else shown == text
 
 
-def test_pitfall_19_hangul_is_not_counted_at_four_characters_a_token(scripted):
+def test_hangul_is_not_counted_at_four_characters_a_token(scripted):
     agent, model = scripted([call("dump"), read(), "done"], tools=[giving("결제오류" * 10_000, result_tokens=20_000)])
     assert agent.run("Go").turns[0].calls[0].stored
     assert text_tokens(echo(model.requests[1])) < 1_200 and text_tokens(echo(model.requests[2])) < 4_100

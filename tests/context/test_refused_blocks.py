@@ -13,11 +13,12 @@ from journals import comparing_with_the_journal
 from media import jpeg, pdf, png
 
 from goppi import Agent, Document, Image, Retries, RunError, Tool, tool
+from goppi.agent import config_of
 from goppi.core.history import History
 from goppi.core.values import decode, encode
 from goppi.reports.trace import trace_of
 from goppi.reports.trace_requests import request_of
-from goppi.runtime.repairing import MOST_ATTEMPTS
+from goppi.runtime.repairs import MOST_ATTEMPTS
 from goppi.testing import Fault, Reply, ScriptedModel, call
 from goppi.toolsets import Files
 
@@ -125,7 +126,7 @@ def test_a_refused_file_in_a_result_gives_way_to_a_note_once(scripted, bad, why)
     assert [block["type"] for block in result["content"]] == ["image", "document", "text", "image", "document"]
     assert why in result["content"][2]["text"]
 
-    store = agent._open().store
+    store = config_of(agent).writer().store
     trace = trace_of(store, store.load(run.id))
     assert [incident.kind for incident in trace.incidents] == ["broken attempt", "repair"] and len(run.repairs) == 1
     assert decode(request_of(store, trace, 2).body) == model.requests[2].body

@@ -92,7 +92,7 @@ def check_turns_and_decisions(ledger):
 def check_money(states, model, run):
     """Only a request that was in flight can be paid for twice, and the cap counts that too."""
     assert {state.status for state in states} == {"done"}
-    assert model.request_count <= sum(len(state.turns) + len(state.broken) for state in states)
+    assert model.request_count <= sum(len(state.turns) + len(state.failed_requests) for state in states)
     assert run.cost - 1e-9 <= model.bill <= run.cost + sum(state.unconfirmed for state in states) + 1e-9
 
 

@@ -148,7 +148,7 @@ def test_a_pending_tool_that_has_gone_or_changed_runs_nothing(scripted, desk):
     assert agent.resume(run.id).text == "Done"
 
 
-def test_pitfall_3_a_resumed_run_keeps_its_prompt_and_tools(scripted, desk):
+def test_a_resumed_run_keeps_its_prompt_and_tools(scripted, desk):
     agent, model = scripted([REFUND, "Done", "Again"], tools=desk, system="Version one")
     run = agent.run("Go")
     deployed = agent.replace(system="Version two", tools=[*desk, tool(lambda: 1, name="new")])

@@ -5,7 +5,7 @@ from media import png
 
 from goppi import Image, Limits, RunError
 from goppi.claude.request import Quote
-from goppi.runtime.purse import Purse
+from goppi.runtime.caps import Cap
 from goppi.testing import Fault, Reply, call
 
 PNG = png(550, 550, noise=True)
@@ -75,14 +75,14 @@ def test_each_permitted_server_tool_use_is_reserved(scripted):
 
 def test_a_request_waits_for_open_reservations_before_it_shrinks():
     async def scenario():
-        purse, quote = Purse(1.0), Quote(fixed=0.1, per_token=0.0005, least=10)
-        assert await purse.reserve(quote, 1000) == 1000
-        second = asyncio.create_task(purse.reserve(quote, 1000))
+        cap, quote = Cap(1.0), Quote(fixed=0.1, per_token=0.0005, least=10)
+        assert await cap.reserve(quote, 1000) == 1000
+        second = asyncio.create_task(cap.reserve(quote, 1000))
         await asyncio.sleep(0)
         assert not second.done()
-        purse.settle(quote.total(1000), 0.2)
+        cap.release(quote.total(1000), 0.2)
         assert await second == 1000
-        purse.settle(quote.total(1000), 0.4)
-        assert await purse.reserve(quote, 1000) in (599, 600)
+        cap.release(quote.total(1000), 0.4)
+        assert await cap.reserve(quote, 1000) in (599, 600)
 
     asyncio.run(scenario())

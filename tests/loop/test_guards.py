@@ -85,7 +85,7 @@ def test_a_limit_that_cannot_work_is_refused(given):
         Limits(**given)
 
 
-def test_pitfall_6_polling_proceeds_with_fresh_data(scripted):
+def test_polling_proceeds_with_fresh_data(scripted):
     progress = itertools.count()
 
     @tool(effect="read")
@@ -97,7 +97,7 @@ def test_pitfall_6_polling_proceeds_with_fresh_data(scripted):
     assert [results(request) for request in model.requests[1:]] == [[f"{n}%"] for n in range(12)]
 
 
-def test_pitfall_6_a_cycle_gets_a_warning_and_then_a_stop(scripted, desk):
+def test_a_cycle_gets_a_warning_and_then_a_stop(scripted, desk):
     agent, model = scripted(lambda r: call("get_ticket", ticket_id="ABC"[r.turn % 3]), tools=desk)
     run = stopped(agent.run, "Go")
     assert run.reason == "loop"

@@ -39,7 +39,7 @@ def test_every_interface_gives_the_same_events(scripted, desk, drive, http):
     assert events[-1].run.text == events[-3].text == "다 했어요."
 
 
-def test_pitfall_21_the_blocking_call_works_inside_a_running_loop(scripted, desk):
+def test_the_blocking_call_works_inside_a_running_loop(scripted, desk):
     agent, _ = scripted(SCRIPT, tools=desk, http=True)
 
     async def notebook_cell():

@@ -9,7 +9,8 @@ from helpdesk import outcomes, results, until
 from journals import comparing_with_the_journal, scribble
 
 from goppi import Agent, Conflict, Hooks, Limits, OutcomeUnknown, RunError, ToolError, tool, workflow
-from goppi.runtime import continuing
+from goppi.agent import config_of
+from goppi.runtime import conversations
 from goppi.runtime.writer import Writer
 from goppi.testing import Fault, Reply, call
 from goppi.testing.script import fallback
@@ -67,7 +68,7 @@ def test_a_call_waits_while_its_function_works_and_is_reconciled_once_that_ends(
     run = agent.resume(agent.run("Go").id)
     assert [pending.needs for pending in run.pending] == ["settlement"]
     mailer.release.set()
-    until(lambda: agent._open().store.due_runs())  # This is what makes a service take it up.
+    until(lambda: config_of(agent).writer().store.due_runs())  # This is what makes a service take it up.
     assert agent.resume(run.id).status == "done" and results(model.requests[1]) == [told]
 
 
@@ -195,7 +196,7 @@ def test_a_run_that_was_continued_but_never_closed_cannot_act_again(scripted, de
     first = agent.run("Refund it")
     agent.cancel(first.id)
     with monkeypatch.context() as patch:
-        patch.setattr(continuing, "closed", as_in_format_1)
+        patch.setattr(conversations, "close_for_good", as_in_format_1)
         agent.run("Never mind", after=first)
     with pytest.raises(Conflict, match="has continued its conversation"):
         agent.resume(first.id)

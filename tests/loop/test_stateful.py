@@ -13,8 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from journals import comparing_with_the_journal, scribble
 
 from goppi import Agent, Conflict, Context, Hooks, Limits, NotFound, Retries, RunError, StoreError, tool
+from goppi.agent import config_of
 from goppi.core.run import can_be_resumed
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
 from goppi.runtime.writer import Writer
 from goppi.store.trees import runs_in
 from goppi.testing import Fault, Reply, ScriptedModel, call
@@ -60,9 +61,7 @@ class Runs(RuleBasedStateMachine):
 
     def take_effect(self, ctx):
         """A call of unknown outcome that a person allows again keeps its key. No other call may use a key twice."""
-        (made,) = [
-            each for each in current_scope.get().state.open_calls() if each.idempotency_key == ctx.idempotency_key
-        ]
+        (made,) = [each for each in current_run.get().state.open_calls() if each.idempotency_key == ctx.idempotency_key]
         is_allowed_again = made.repeat and made.decisions and made.decisions[-1].verdict == "approved"
         self.effects[ctx.idempotency_key, made.id if is_allowed_again else None] += 1
 
@@ -234,7 +233,7 @@ class Runs(RuleBasedStateMachine):
             assert turns[: len(self.turns[run.id])] == self.turns[run.id]
             self.turns[run.id] = turns
             if (
-                not any(each.broken_attempts for each in runs_in(self.agent._open().store, run.id))
+                not any(each.broken_attempts for each in runs_in(config_of(self.agent).writer().store, run.id))
                 and not self.deaths[run.id]
             ):
                 assert run.cost == pytest.approx(self.bills[run.id])

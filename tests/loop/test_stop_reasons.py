@@ -40,7 +40,7 @@ def test_a_reply_is_echoed_verbatim_with_blocks_that_are_new(scripted, desk):
     assert run.text == "Done"
 
 
-def test_pitfall_4_a_paused_turn_is_sent_back_unchanged(scripted):
+def test_a_paused_turn_is_sent_back_unchanged(scripted):
     agent, model = scripted([Reply(SEARCHING, stop_reason="pause_turn"), [FOUND, "1,300원"]], tools=[SEARCH])
     run = agent.run("Go")
     assert model.requests[1].messages[-1] == {"role": "assistant", "content": run.turns[0].content}
@@ -56,7 +56,7 @@ def test_endless_pauses_end_within_the_limits(scripted):
     assert len(model.requests) == 20
 
 
-def test_pitfall_5_a_cut_call_never_runs_and_gets_more_room(scripted, desk):
+def test_a_cut_call_never_runs_and_gets_more_room(scripted, desk):
     cut = Reply(call("add_note", '{"text": "T-1"'), stop_reason="max_tokens")
     agent, model = scripted([cut, call("add_note", text="whole"), "Done"], tools=desk)
     agent.run("Go")

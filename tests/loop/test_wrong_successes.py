@@ -10,7 +10,8 @@ import pytest
 from helpdesk import until
 
 from goppi import Agent, Conflict, Context, Limits, Retries, RunError, ToolError, tool
-from goppi.core import effects
+from goppi.agent import config_of
+from goppi.core import calls
 from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
 
 REFUSAL = Reply(stop_reason="refusal", stop_details={"type": "refusal", "category": "cyber"})
@@ -112,7 +113,7 @@ def test_news_of_a_cancel_that_was_already_obeyed_does_not_stop_the_resumed_run(
     agent, _ = scripted([call("look"), "Done"], tools=[look], limits=Limits(seconds=seconds))
     agent.cancel(agent.submit("Go", run_id="r").id)
     polls = []
-    monkeypatch.setattr(agent._open().store, "cancelled_runs", lambda: polls.append(1) or ["r"])
+    monkeypatch.setattr(config_of(agent).writer().store, "cancelled_runs", lambda: polls.append(1) or ["r"])
     with ThreadPoolExecutor() as pool:
         resumed = pool.submit(agent.resume, "r")
         until(lambda: len(polls) > 3 or resumed.done())
@@ -122,7 +123,7 @@ def test_news_of_a_cancel_that_was_already_obeyed_does_not_stop_the_resumed_run(
 
 def test_parking_many_calls_takes_work_in_proportion_to_them(scripted, desk, monkeypatch):
     digests = []
-    monkeypatch.setattr(effects, "call_key", lambda *args, key=effects.call_key: digests.append(1) or key(*args))
+    monkeypatch.setattr(calls, "call_key", lambda *args, key=calls.call_key: digests.append(1) or key(*args))
     amounts = [*range(200), 7]
     run = scripted([[call("refund", amount=amount) for amount in amounts]], tools=desk)[0].run("Go")
     assert [pending.repeat for pending in run.pending] == [False] * 200 + [True]
@@ -131,7 +132,7 @@ def test_parking_many_calls_takes_work_in_proportion_to_them(scripted, desk, mon
 
 def test_deciding_many_calls_reads_their_journal_once_and_still_sees_it_move_on(scripted, desk, monkeypatch):
     agent, _ = scripted([[call("refund", amount=amount) for amount in range(50)], "Fine"], tools=desk)
-    run, store, loads = agent.run("Go"), agent._open().store, []
+    run, store, loads = agent.run("Go"), config_of(agent).writer().store, []
     monkeypatch.setattr(store, "load", lambda run_id, load=store.load: loads.append(1) or load(run_id))
     for pending in run.pending[:-1]:
         agent.approve(run.id, pending.id)

@@ -8,6 +8,7 @@ from helpdesk import until
 from service_client import TOKENS, in_thread
 
 from goppi import Agent, SetupError
+from goppi.agent import config_of
 from goppi.core.values import DAY
 from goppi.service import create_app, daily
 from goppi.service.runner import Runner
@@ -91,7 +92,7 @@ def test_what_other_processes_spend_counts_too(serve, monkeypatch):
 def test_the_cap_starts_afresh_each_day(monkeypatch):
     agent, model = spender()
     agent.run("hello")
-    cap = daily.DailyCap(agent._open().store, model.bill / 2)
+    cap = daily.DailyCap(config_of(agent).writer().store, model.bill / 2)
     asyncio.run(cap.refresh())
     assert (cap.spent, cap.is_reached) == (pytest.approx(model.bill), True)
     cap.has_stopped_a_run = True

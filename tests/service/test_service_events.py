@@ -9,6 +9,7 @@ from servers import Postgres
 from service_client import TOKEN, TOKENS, in_thread, numbered, up_to
 
 from goppi import Agent, Retries
+from goppi.agent import config_of
 from goppi.service import create_app, following, watching
 from goppi.service.scheduling import Committed, Delta
 from goppi.testing import Fault, Reply, ScriptedModel
@@ -119,7 +120,7 @@ def test_a_reader_that_never_reads_holds_up_nothing(serve):
 
 
 def test_a_follower_that_falls_behind_drops_its_news_and_reads_the_store(agents):
-    run, store = agents[0].run("look"), agents[0]._open().store
+    run, store = agents[0].run("look"), config_of(agents[0]).writer().store
     entries = store.entries(run.id)
 
     async def follow(news):

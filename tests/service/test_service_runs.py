@@ -10,6 +10,7 @@ from served_desk import agents as make_agents
 from served_desk import effects
 
 from goppi import Agent, SetupError
+from goppi.agent import config_of
 from goppi.core.entries import Cancelled, Resumed
 from goppi.core.state import State
 from goppi.core.values import encode
@@ -132,7 +133,7 @@ def test_a_queued_run_that_is_cancelled_through_the_store_alone_gives_up_its_pla
 
 
 def test_a_resume_waits_for_whoever_holds_the_run_for_a_moment(ann, agents, monkeypatch):
-    run_id, store = ann.run("look", limits={"usd": 0.000001})["id"], agents[0]._open().store
+    run_id, store = ann.run("look", limits={"usd": 0.000001})["id"], config_of(agents[0]).writer().store
     store.claim(run_id, token := store.new_token())
     with monkeypatch.context() as patch:
         patch.setattr(steering, "_HELD_SECONDS", 0)
@@ -241,7 +242,10 @@ def test_only_an_admin_resumes_what_someone_else_cancelled(ann, agents):
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_an_owners_cancel_does_not_hide_an_admins_that_came_at_the_same_time(serve, agents, is_late):
-    run_id, store = agents[0].run("refund", run_id=served.new_id("ann", None), owner="ann").id, agents[0]._open().store
+    run_id, store = (
+        agents[0].run("refund", run_id=served.new_id("ann", None), owner="ann").id,
+        config_of(agents[0]).writer().store,
+    )
     cancels = [
         lambda: store.post(run_id, f"{CANCEL}-admin", Cancelled(at=0, by="admin")),
         lambda: agents[0].cancel(run_id, by="ann"),
@@ -289,10 +293,11 @@ def test_a_fault_in_the_agents_code_fails_the_run_without_showing_its_message(se
 def test_a_run_that_keeps_killing_its_process_is_given_up(serve, agents):
     run_id, store = (
         agents[0].submit("hello", run_id=served.new_id("ann", None), owner="ann").id,
-        agents[0]._open().store,
+        config_of(agents[0]).writer().store,
     )
     store.claim(run_id, token := store.new_token())
-    store.append([Append(run_id, token, 1, [encode(Resumed(at=0))] * MAX_FRUITLESS_ATTEMPTS, 0, releases=True)])
+    entries = [encode(Resumed(at=0))] * MAX_FRUITLESS_ATTEMPTS
+    store.append([Append(run_id=run_id, token=token, seq=1, entries=entries, at=0, releases=True)])
     ann = serve()
     assert "in a row" in ann.result(run_id)["detail"]
     ann.post(f"/v1/runs/{run_id}/resume")

@@ -13,6 +13,7 @@ from helpdesk import until
 from service_client import TOKENS, in_thread
 
 from goppi import SetupError
+from goppi.agent import config_of
 from goppi.service import Webhook, courier, create_app, runner, served, webhooks
 from goppi.testing.server import serve_handler
 
@@ -44,7 +45,7 @@ def receiver():
 
 
 def undelivered(agents):
-    return agents[0]._open().store.database.query("SELECT * FROM outbox")
+    return config_of(agents[0]).writer().store.database.query("SELECT * FROM outbox")
 
 
 def test_waiting_and_ended_runs_are_announced_once_and_signed(receiver, serve, agents):

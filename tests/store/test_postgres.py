@@ -18,6 +18,7 @@ from helpdesk import until
 from servers import Postgres, free_port
 
 from goppi import Conflict, NotFound, SetupError, StoreError, tool
+from goppi.agent import config_of
 from goppi.core.entries import Base, Ended, Resumed, Started
 from goppi.store import prune
 from goppi.store.locations import open_store, without_password
@@ -242,7 +243,7 @@ def test_a_run_and_its_event_loop_go_on_through_a_restart(postgres, url, scripte
     async def main():
         run = asyncio.create_task(agent.arun("Hi", run_id="run"))
         try:
-            while not (run.done() or (done and agent._writer._draining)):
+            while not (run.done() or (done and config_of(agent).writer()._draining)):
                 await asyncio.sleep(0.005)
             assert not run.done()
         finally:

@@ -36,7 +36,7 @@ def reachable_bytes(*roots):
     return size
 
 
-def test_pitfall_26_a_slow_store_holds_a_run_back_and_no_state_piles_up(scripted, monkeypatch):
+def test_a_slow_store_holds_a_run_back_and_no_state_piles_up(scripted, monkeypatch):
     store, batches, memory, unstored = open_store("runs.db"), [], {}, set()
     slowed(store, monkeypatch, lambda batch: batches.append(sum(len(a.entries) for a in batch)) or time.sleep(0.001))
 
@@ -101,7 +101,7 @@ def test_many_runs_on_one_loop_share_commits_and_lose_nothing(scripted, monkeypa
 
 
 def test_a_gathered_write_is_made_before_a_cancelled_run_lets_go(scripted, monkeypatch):
-    monkeypatch.setattr("goppi.runtime.writer._CROWD", 0)
+    monkeypatch.setattr("goppi.runtime.writer._MANY_RUNS", 0)
     monkeypatch.setattr("goppi.runtime.writer._GATHER_SECONDS", 3600)
     store = open_store("runs.db")
     agent, _ = scripted([], store="runs.db")

@@ -17,6 +17,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="other systems d
 PRELUDE = '''
 import asyncio, json, resource, threading
 from goppi import Agent, GoppiError, tool
+from goppi.agent import config_of
 from goppi.runtime import threads
 from goppi.testing import ScriptedModel, call
 
@@ -63,7 +64,8 @@ async def main():
     hung = [asyncio.create_task(threads.in_thread(release.wait)) for _ in range(12)]
     await asyncio.wait(hung, return_when=asyncio.FIRST_EXCEPTION)
 
-    agent._writer.store.append_now = lambda _: None  # As when another process is writing: this needs a thread.
+    # A write then needs a thread, as it does when another process is writing.
+    config_of(agent).writer().store.append_now = lambda _: None
     refused = await agent.arun("pay")
     seen["told"], seen["paid at the limit"] = refused.turns[0].calls[0].text, len(paid)
 

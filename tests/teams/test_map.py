@@ -9,6 +9,7 @@ import pytest
 from helpdesk import until
 
 from goppi import Conflict, Limits, SetupError, tool
+from goppi.agent import config_of
 from goppi.store.locations import open_store
 from goppi.testing import Fault, Reply, call
 
@@ -102,7 +103,7 @@ def test_a_waiting_item_is_approved_and_resumed_by_itself(scripted, desk, limits
 
 def test_resuming_items_one_by_one_reads_the_map_once_and_misses_nothing_done_meanwhile(scripted, desk):
     agent, model = scripted(lambda r: call("refund", amount=int(r.prompt)) if r.turn == 1 else "Paid", tools=desk)
-    store = agent._open().store
+    store = config_of(agent).writer().store
     for prompts in (list("1234"), list("56789")):
         runs = agent.map(prompts, run_id="job", limits=Limits(usd=9))
         for run in runs:

@@ -7,7 +7,7 @@ from helpdesk import outcomes, results, until
 from pydantic import BaseModel
 
 from goppi import Agent, Conflict, Context, Hooks, Limits, RunError, SetupError, tool
-from goppi.runtime.children import MAX_DEPTH
+from goppi.runtime.subagents import MAX_DEPTH
 from goppi.store.locations import open_store
 from goppi.testing import Fault, Reply, ScriptedModel, call
 
@@ -118,7 +118,7 @@ def test_a_fork_does_not_repeat_a_childs_write_unasked(scripted, desk):
     assert [(each.name, each.repeat) for each in fork.pending] == [("add_note", True)] and len(desk.done) == 1
 
 
-def test_pitfall_11_the_cap_ends_the_whole_tree_promptly(scripted):
+def test_the_cap_ends_the_whole_tree_promptly(scripted):
     @tool(effect="read")
     async def look(n: int):
         await asyncio.sleep(3600 if n < 0 and not raised else 0)

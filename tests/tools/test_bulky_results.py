@@ -6,7 +6,7 @@ import pytest
 
 from goppi import tool
 from goppi.core.values import encode
-from goppi.runtime import execution
+from goppi.runtime import tool_functions
 from goppi.testing import call
 from goppi.tools import large_results
 
@@ -21,7 +21,7 @@ def test_it_is_stored_whole_without_the_key(scripted, monkeypatch, value, effect
     def noting(function):
         return lambda *args: threads.append(threading.current_thread().name) or function(*args)
 
-    monkeypatch.setattr(execution, "result_content", noting(execution.result_content))
+    monkeypatch.setattr(tool_functions, "result_content", noting(tool_functions.result_content))
     monkeypatch.setattr(large_results, "excerpt", noting(large_results.excerpt))
     agent, model = scripted([call("export"), "OK"], tools=[tool(lambda: value, name="export", effect=effect)])
     model.secrets = (KEY,)

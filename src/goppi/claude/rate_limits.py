@@ -230,7 +230,7 @@ class Pacer:
             raise
         return permit
 
-    def hold(self, seconds: float) -> None:
+    def pause(self, seconds: float) -> None:
         """Delay every request, because the server is busy. Afterwards, one request goes ahead of the rest."""
         with self._lock:
             self.is_needed = True

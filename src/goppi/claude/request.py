@@ -1,4 +1,4 @@
-"""A request's bytes and its worst case. All that depends only on the setup is worked out once."""
+"""The bytes of a request, and its highest possible cost."""
 
 from functools import cached_property
 
@@ -17,12 +17,12 @@ TASK_BUDGET_BETA = "task-budgets-2026-03-13"
 COMPACTION_BETA = "compact-2026-09-04"
 ONE_HOUR = {"type": "ephemeral", "ttl": "1h"}
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
-_LEAST_ROOM = 256  # A reply with fewer tokens than this is not worth its input.
+_LEAST_MAX_TOKENS = 256  # A shorter reply is not worth the cost of its input.
 _LEAST_BUDGET_LEFT = 1_000
-_LONG_CONTEXT = 200  # Tokens; a shorter `context` is not worth a cache marker.
+_LONG_CONTEXT_TOKENS = 200  # A shorter `context` is not worth a cache marker.
 
 
-class Quote(Struct, frozen=True):
+class Quote(Struct, frozen=True, kw_only=True):
     """A request of up to `tokens` costs at most `fixed + per_token * max_tokens`, and needs `max_tokens >= least`."""
 
     fixed: float
@@ -42,6 +42,8 @@ class Quote(Struct, frozen=True):
 
 
 class Template:
+    """Builds the requests of one setup. All that depends only on the setup is worked out once."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._reduced: dict[frozenset[Extra], Template] = {}
@@ -49,12 +51,14 @@ class Template:
         self.digest = digest(setup)
         self.model = lookup(setup.model)
         self._opening = _opening(setup.model, setup.tools, setup.system)
-        fields, built_in = setup.fields, [tool for tool in setup.tools if tool.get("type", "custom") != "custom"]
-        served = [tool for tool in built_in if tool["type"].startswith(_SERVER_TOOLS)]
-        if not served and ("mcp_servers" in fields or any("allowed_callers" in tool for tool in setup.tools)):
-            built_in += (served := [{"type": "implied"}])
-        self._server_uses = [(tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES) for tool in served]
-        self.has_server_tools = bool(served)
+        fields = setup.fields
+        built_in = [tool for tool in setup.tools if tool.get("type", "custom") != "custom"]
+        server_tools = [tool for tool in built_in if tool["type"].startswith(_SERVER_TOOLS)]
+        if not server_tools and ("mcp_servers" in fields or any("allowed_callers" in tool for tool in setup.tools)):
+            server_tools = [{"type": "implied"}]  # The API then adds a server tool that the setup does not name.
+            built_in += server_tools
+        self._server_uses = [(tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES) for tool in server_tools]
+        self.has_server_tools = bool(server_tools)
         self.deferred = [tool for tool in setup.tools if tool.get("defer_loading")]
         deferred_sizes = [len(encode(tool)) for tool in self.deferred]
         self._largest_deferred = max(deferred_sizes, default=0)
@@ -62,10 +66,10 @@ class Template:
         self.tokens = self.stable_bytes + len(encode(fields)) + len(built_in) * sizes.BUILT_IN_TOOL
         self._writes_for_an_hour = b'"ttl":"1h"' in self.encoded
         budget = (fields.get("thinking") or {}).get("budget_tokens", 0)
-        self._least = max(_LEAST_ROOM, budget + 1)
+        self._least = max(_LEAST_MAX_TOKENS, budget + 1)
         self._forces_a_tool = fields.get("tool_choice", {}).get("type") in ("any", "tool")
         self._shapes_replies = self._forces_a_tool or "format" in fields.get("output_config", {})
-        # A renewal may carry none of these, and without them it would cache another prefix.
+        # The API refuses these fields in a renewal, and a renewal without them would cache a different prefix.
         self.can_renew = bool(setup.markers) and not (budget or self._shapes_replies)
         self.server_can_compact = self.model.compacts and "context_management" not in fields
 
@@ -81,11 +85,16 @@ class Template:
         loaded = [tool for tool in self.setup.tools if not tool.get("defer_loading")]
         return sizes.estimate(encode([loaded, self.setup.system]).decode())
 
-    def room(self, pricer: Pricer) -> compaction.Room:
-        setup, model = self.setup, self.model
+    def context_sizes(self, pricer: Pricer) -> compaction.ContextSizes:
+        setup = self.setup
         tiers = [start for start, _ in pricer.tariff().tiers]
-        triggers = compaction.triggers(model.window, setup.max_tokens, tiers, setup.compact_at)
-        return compaction.Room(setup.max_tokens, model.max_output, self._estimate, self._largest_deferred, triggers)
+        return compaction.ContextSizes(
+            max_tokens=setup.max_tokens,
+            max_output=self.model.max_output,
+            setup=self._estimate,
+            largest_deferred_tool=self._largest_deferred,
+            triggers=compaction.triggers(self.model.window, setup.max_tokens, tiers, setup.compact_at),
+        )
 
     def without(self, unwanted: frozenset[Extra]) -> "Template":
         if not unwanted:
@@ -100,7 +109,8 @@ class Template:
         return self.without(without)._body(state, asked, diagnose=diagnose and "diagnostics" not in without)
 
     def _body(self, state: State, asked: Asked, *, diagnose: bool) -> list[bytes]:
-        fields, history = self._fields(state, asked.max_tokens) | {"stream": True}, state.next_history()
+        fields = self._fields(state, asked.max_tokens) | {"stream": True}
+        history = state.next_history()
         if asked.compacts:
             history = self._to_summarise(history, asked, fields)
         elif state.resumption_token:
@@ -109,11 +119,12 @@ class Template:
             fields["tool_choice"] = {"type": "none"}
         if diagnose and self.setup.markers and not asked.compacts:
             fields.setdefault("diagnostics", {"previous_message_id": state.message_id})
-        marker, markers = ONE_HOUR if asked.one_hour else self.setup.marker, self.setup.markers
+        marker = ONE_HOUR if asked.one_hour else self.setup.marker
+        markers = self.setup.markers
         if asked.forbids_tools or (asked.compacts and not self._summary_reads_cache(state, asked)):
-            markers = 0  # It reads none of the history, and nothing would ever read what it wrote.
+            markers = 0  # This request cannot read the history from the cache, and no later one would read its write.
         if history.count == 1 and markers and not asked.compacts and self.shared_context(state):
-            # Runs with the same context and other prompts can then read it.
+            # With a marker on the context, runs with the same context and other prompts can read it from the cache.
             (message,) = history.messages()
             message["content"][0]["cache_control"] = marker
             history = History([message])
@@ -121,15 +132,18 @@ class Template:
         return self._assemble(messages, fields, asked.one_hour)
 
     def renewal(self, state: State) -> list[bytes]:
-        """The last request again, with no room for a reply."""
-        template, one_hour = self.without(state.without), state.cache.one_hour
+        """The last request again, with `max_tokens` set to zero."""
+        template = self.without(state.without)
+        one_hour = state.cache.one_hour
         marker = ONE_HOUR if one_hour else self.setup.marker
         messages = state.conversation.history.parts(marker, self.setup.markers, as_last_sent=True)
         return template._assemble(messages, template._fields(state, 0), one_hour)
 
     def shared_context(self, state: State) -> str | None:
         context = state.started.context
-        return context if context and self.setup.markers > 1 and sizes.estimate(context) > _LONG_CONTEXT else None
+        return (
+            context if context and self.setup.markers > 1 and sizes.estimate(context) > _LONG_CONTEXT_TOKENS else None
+        )
 
     def betas(self, state: State) -> str:
         needed = [TASK_BUDGET_BETA] if self._task_budget(state) else []
@@ -145,14 +159,15 @@ class Template:
         if budget := self._task_budget(state):
             fields["output_config"] = {"task_budget": budget, **fields.get("output_config", {})}
         if state.container and "container" not in state.next_without():
-            given = fields.get("container")  # With skills it is an object, which needs the id too.
-            fields["container"] = (
-                {"id": state.container, **given} if isinstance(given, dict) else given or state.container
-            )
+            given = fields.get("container")
+            if isinstance(given, dict):  # With skills the field is an object, which needs the id too.
+                fields["container"] = {"id": state.container, **given}
+            else:
+                fields["container"] = given or state.container
         return fields
 
     def _to_summarise(self, history: History, asked: Asked, fields: Json) -> History:
-        """The messages as they were sent, and so as they are cached, without the fields that would shape a reply."""
+        """The messages to summarise, exactly as they are cached. This also removes the `fields` that shape a reply."""
         assert asked.note
         messages = history.messages()[: asked.compacts]
         config = {name: value for name, value in fields.pop("output_config", {}).items() if name != "format"}
@@ -170,7 +185,8 @@ class Template:
         return state.cache.is_alive(asked.at) and not other_prefix
 
     def _task_budget(self, state: State) -> Json | None:
-        tokens, conversation = state.limits.tokens, state.conversation
+        tokens = state.limits.tokens
+        conversation = state.conversation
         if not (tokens and self.model.task_budget):
             return None
         asks_the_server = conversation.has_server_summary or (state.asked and state.asked.by_server)
@@ -178,13 +194,13 @@ class Template:
         left = {"remaining": max(_LEAST_BUDGET_LEFT, tokens - dropped)} if dropped else {}
         return {"type": "tokens", "total": tokens, **left}
 
-    def quote(self, state: State, note: str | None, pricer: Pricer, *, summary: bool, one_hour: bool) -> Quote:
-        """The worst case of the next request: every input token is a cache write."""
+    def quote(self, state: State, note: str | None, pricer: Pricer, *, forbids_tools: bool, one_hour: bool) -> Quote:
+        """The highest possible cost of the next request, in which every input token is written to the cache."""
         fields = self.setup.fields
         prompt = state.conversation.bound(self.tokens, self._largest_deferred) + sizes.REQUEST_OVERHEAD
         prompt = min(prompt + (sizes.result_bound(note) if note else 0), self.model.window)
         tariff = pricer.tariff(fast=fields.get("speed") == "fast")
-        server_uses = [] if summary and not state.server_calls else self._server_uses
+        server_uses = [] if forbids_tools and not state.server_calls else self._server_uses
         rates = tariff.rates(self.model.window if server_uses else prompt)
         fixed = prompt * max(rates.input, rates.write_rate(one_hour=one_hour or self._writes_for_an_hour)) / 1e6
         for tool, uses in server_uses:
@@ -193,7 +209,7 @@ class Template:
             fixed += uses * (prompt + sizes.SERVER_TOOL_USE) * max(rates.input, theirs.input) / 1e6
             fixed += uses * rates.web_search * tool["type"].startswith("web_search")
         geo = geo_factor(fields)
-        return Quote(fixed * geo, rates.output * geo / 1e6, self._least, prompt)
+        return Quote(fixed=fixed * geo, per_token=rates.output * geo / 1e6, least=self._least, tokens=prompt)
 
 
 def _opening(model: str, tools: list[Json], system: list[Json]) -> bytes:

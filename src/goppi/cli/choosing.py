@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 from goppi.cli import views
 from goppi.cli.default_agent import default_agent
 from goppi.cli.environment import check_server, forget_headers
@@ -87,7 +87,7 @@ def choose_agent(
         if limits and limits.given:
             given["limits"] = agent.limits.updated(limits.given)
         agent = agent.replace(**given) if given else agent
-        agent._source = as_json(origin)
+        config_of(agent).source = as_json(origin)
         yield Chosen(agent, earlier, Hints(agent.store, must_name), demo)
 
 

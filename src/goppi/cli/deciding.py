@@ -63,13 +63,13 @@ def _decide(location: str | None, run_id: str, call_id: str | None, verdict: Any
 
 def cancel(run_id: RunId, by: By = None, store: StorePath = None) -> None:
     """Stop a run, in whichever process it is."""
-    from goppi.runtime import blocking, control
+    from goppi.runtime import control, sync
     from goppi.runtime.writer import writer_for
     from goppi.store.trees import load_run
 
     opened = existing_store(store)
     run_id = opened.resolve(run_id)
-    blocking.wait_for(control.cancel(writer_for(opened), run_id, by))
+    sync.wait_for(control.cancel(writer_for(opened), run_id, by))
     run = load_run(opened, run_id)
     status = "being cancelled" if run.status == "running" else run.status
     say(f"{run_id} is {status}. {run.detail or ''}".rstrip())

@@ -9,10 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from goppi.agent import Agent, only_defining
+from goppi.agent import Agent
 from goppi.cli.environment import load_rest
 from goppi.cli.terminal import stdout_to_stderr
 from goppi.core.errors import SetupError
+from goppi.runtime.config import only_defining
 
 
 def load_agent(source: str) -> tuple[Agent[Any], str]:

@@ -136,14 +136,15 @@ def check(
 
 
 def _subject(agent: "Agent[Any]") -> "Subject":
+    from goppi.agent import config_of
     from goppi.claude.prices import Pricer
     from goppi.reports.check import Subject
-    from goppi.runtime.children import Subagent
+    from goppi.runtime.subagents import Subagent
 
     tools = agent.tools
     subagents = {name: _subject(tool.agent) for name, tool in tools.items() if isinstance(tool, Subagent)}
-    pricer = Pricer(agent.model, agent._options["rates"])
-    return Subject(agent.name, agent._define().template, pricer, agent.limits, tools, subagents)
+    pricer = Pricer(agent.model, config_of(agent).options.rates)
+    return Subject(agent.name, config_of(agent).definition().template, pricer, agent.limits, tools, subagents)
 
 
 def export(

@@ -6,49 +6,55 @@ from goppi.core.history import History
 from goppi.core.replies import SERVER_CALLS, THINKING
 from goppi.core.values import Content, Json, encode, text_block, uncited
 
+# It stands in for messages that a repair does not touch, so that they need not be decoded.
 _NOT_DECODED: Json = {"role": "user", "content": []}
 
 
 class Conversation:
     def __init__(self) -> None:
         self.history = History()
-        self.task: list[Json] = []  # The newest prompt with its context, which outlives any compaction.
-        self.task_position: int | None = None  # Its message, once it has been sent.
-        self.summarised = 0  # How many of the first messages stand for a compacted part.
+        self.task: list[Json] = []  # The newest prompt with its context. A compaction never removes it.
+        self.task_position: int | None = None  # The position of the task's message, once it has been sent.
+        self.summarised = 0  # How many of the first messages are the result of a compaction.
         self.has_server_summary = False
-        self.first_size: int | None = None  # As first reported since the last compaction.
-        self.size: int | None = None  # As last reported, if that was with today's setup.
-        self.task_tokens_dropped = 0  # Of this task's work, by summaries that the API's task budget cannot see.
+        self.first_size: int | None = None  # The first size that the API reported since the last compaction.
+        self.size: int | None = None  # The last size that the API reported with the current setup.
+        # Our own summaries have removed this many tokens of the task's work. The API's task budget cannot see them.
+        self.task_tokens_dropped = 0
         self.accepted = 0  # How many of the first messages were in a request that the API accepted.
-        self.attachments = 0  # Prompts and results so far that hold more than text.
-        self._unmeasured = 0  # A bound on what was added since, or is about to be.
-        self._unmeasured_tools = 0
-        self._carried = 0  # A bound on the turns within `first_size`: those that a compaction left, and the reply.
-        self._reply_excess = 0  # The part of that bound by which the last reply's bytes outnumber its tokens.
+        self.attachments = 0  # How many prompts and results have had more than text.
+        self._unmeasured = 0  # An upper bound on the tokens that were added since `size`, or are about to be.
+        self._unmeasured_tools = 0  # How many deferred tools were loaded since `size`.
+        # An upper bound on the tokens of the turns in `first_size`: those that a compaction kept, and the next reply.
+        self._carried = 0
+        self._reply_excess = 0  # The bytes of the last reply minus its tokens. It is a part of `_unmeasured`.
 
     def bound(self, setup_tokens: int, largest_deferred_tool: int) -> int:
-        """No fewer tokens than the next request has, apart from a note."""
+        """An upper bound on the tokens of the next request, without its note."""
         known = setup_tokens if self.size is None else self.size
         return known + self._unmeasured + self._unmeasured_tools * largest_deferred_tool
 
     def likely_size(self, largest_deferred_tool: int) -> int:
-        """Nearer the truth than `bound`, and still on the high side: even digits and Hangul take two bytes a token."""
+        """A closer estimate than `bound`. It is still high, because even digits and Hangul take two bytes a token."""
         return (self.size or 0) + (self.bound(0, largest_deferred_tool) - (self.size or 0) - self._reply_excess) // 2
 
     def floor(self, setup_estimate: int) -> int:
         """The part of `size` that no summary can remove: the setup, the task and the summary itself."""
-        first, task = self.first_size or 0, 0 if self.task_position is None else sizes.blocks_estimate(self.task)
+        first = self.first_size or 0
+        task = 0 if self.task_position is None else sizes.blocks_estimate(self.task)
         if self.will_restate_task(self.summarised or 1):  # The first size was measured with this task.
             return max(first - self._carried, min(first, setup_estimate + task))
         return min(first, setup_estimate) + task
 
     def begin(self, task: list[Json]) -> None:
         if task:
-            self.task, self.task_position, self.task_tokens_dropped = task, None, 0
+            self.task = task
+            self.task_position = None
+            self.task_tokens_dropped = 0
             self.expect(sizes.blocks_bound(task), task)
 
     def expect(self, tokens: int, content: Content) -> None:
-        """Count what the next user message will hold."""
+        """Count something that will be in the next user message."""
         self._unmeasured += tokens
         if not isinstance(content, str):
             self._unmeasured_tools += sizes.references(content)
@@ -67,9 +73,12 @@ class Conversation:
             self._unmeasured += encoded
             return
         if self.first_size is None:
-            self.first_size, self._carried = size, self._carried + max(encoded, output_tokens)
-        self._unmeasured = self._reply_excess = max(0, encoded - output_tokens - _read(blocks))
-        self.size, self._unmeasured_tools = size, 0
+            self.first_size = size
+            self._carried += max(encoded, output_tokens)
+        self._reply_excess = max(0, encoded - output_tokens - _bytes_read_by_model(blocks))
+        self._unmeasured = self._reply_excess
+        self._unmeasured_tools = 0
+        self.size = size
 
     def forget_size(self) -> None:
         self._unmeasured += self.size or 0
@@ -82,7 +91,7 @@ class Conversation:
         self.history = self.history.without(lambda block: block["type"] in THINKING or block.get("id") in ids)
 
     def repair(self, accepted: list[Repaired]) -> set[str]:
-        """Make these repairs for good, and return the ids of the server calls that they remove."""
+        """Make these repairs permanent, and return the ids of the server calls that they remove."""
         # Most repairs touch only the newest message, and decoding the rest each time would take quadratic time.
         skipped = self.history.count - 1
         if any(repairs.first_changed(repair) < skipped for repair in accepted) or self.history.last_role != "user":
@@ -103,13 +112,14 @@ class Conversation:
             self.has_server_summary &= messages[0]["content"][0]["type"] == "compaction"
         return server_calls - _server_calls(messages[skipped:])
 
-    def unbind(self) -> None:
-        """For another model or other tools: leave nothing that only the earlier ones can read."""
+    def make_portable(self) -> None:
+        """Remove all that is valid only with the earlier model and tools."""
         self.drop_thinking()
         messages = self.history.messages()
         if self.has_server_summary:
             summary = text_block(notes.SUMMARY_OPENING + messages[0]["content"][0]["content"])
-            messages[0], self.has_server_summary = {"role": "user", "content": [summary]}, False
+            messages[0] = {"role": "user", "content": [summary]}
+            self.has_server_summary = False
         for result in _results(messages):
             if sizes.references(result["content"]):
                 result["content"] = notes.UNLOADED
@@ -134,13 +144,14 @@ class Conversation:
         kept = self.history.messages()[count:]
         if not entry.keeps_citations:
             kept = [message | {"content": [uncited(block) for block in message["content"]]} for message in kept]
-        self.history, self.summarised = History(opening + kept), len(opening)
+        self.history = History(opening + kept)
+        self.summarised = len(opening)
         self.accepted = 0
         if not entry.keeps_thinking:
             self.drop_thinking()
         if self.task_position is not None:
             self.task_position = len(opening) + (-1 if restated else self.task_position - count)
-        # What was unmeasured may still be unsent, so it stays counted.
+        # The unmeasured tokens may belong to a message that has not been sent, so they still count.
         self._carried = self._unmeasured + sum(sizes.blocks_bound(message["content"]) for message in kept)
         self._unmeasured = self._carried + sum(sizes.blocks_bound(message["content"]) for message in opening)
         self._unmeasured_tools += sum(sizes.references(result["content"]) for result in _results(kept))
@@ -155,12 +166,13 @@ def _results(messages: list[Json], kind: str = "tool_result") -> list[Json]:
     return [block for message in messages for block in message["content"] if block["type"] == kind]
 
 
-def _read(reply: list[Json]) -> int:
-    """The bytes of the server tools' results that the model has written after, and that its size therefore includes."""
+def _bytes_read_by_model(reply: list[Json]) -> int:
+    """The model has read a server tool's result if it wrote something after it. The reported size includes those."""
     read = waiting = 0
     for block in reply:
         if "tool_use_id" in block:
             waiting += len(encode(block))
         elif waiting and block["type"] in ("text", *THINKING):
-            read, waiting = read + waiting, 0
+            read += waiting
+            waiting = 0
     return read

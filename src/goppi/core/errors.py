@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class GoppiError(Exception):
-    """The base of them all."""
+    """The base class of all of goppi's errors."""
 
 
 class SetupError(GoppiError, ValueError):
@@ -26,7 +26,7 @@ class Conflict(GoppiError):
 
 @contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
-    """Put round the imports of an optional part."""
+    """Put this around the imports of an optional part."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -10,15 +10,18 @@ _MESSAGE_END = b"}]}"  # Closes the last block, the content and the message.
 
 
 class History:
-    """Old messages are joined into segments that are never copied again; the newest stay apart for markers."""
+    """Old messages are joined into segments that are never copied again.
+
+    The newest messages stay in separate pieces, so that a cache marker can be put at their end.
+    """
 
     def __init__(self, messages: Iterable[Json] = ()) -> None:
         self._segments: list[bytes] = []
-        self._pieces: list[bytes] = []  # For each message, all but its end, and then its end.
-        self._user_ends: list[int] = []  # In `_pieces`, of the two newest user messages that may be marked.
+        self._pieces: list[bytes] = []  # Two for each message: all but its end, and then its end.
+        self._user_ends: list[int] = []  # The positions in `_pieces` at which the two newest markers can go.
         self._last_user_end = 0
-        self._answers_code = False  # The next user message goes to code on the server, and takes no cache marker.
-        self._loose_bytes = 0
+        self._next_is_for_code = False  # The next user message goes to code on the server, and takes no cache marker.
+        self._loose_bytes = 0  # The size of `_pieces`.
         self.last_role: str | None = None
         self.count = 0
         for message in messages:
@@ -32,11 +35,14 @@ class History:
         self._pieces += message, _MESSAGE_END
         if role == "user":
             self._last_user_end = len(self._pieces) - 1
-            if not self._answers_code:
+            if not self._next_is_for_code:
                 self._user_ends = [*self._user_ends[-1:], self._last_user_end]
-        self._answers_code = role == "assistant" and b'"caller"' in message and any(map(_is_call_from_code, blocks))
-        self._loose_bytes += (size := len(message) + len(_MESSAGE_END))
-        self.last_role, self.count = role, self.count + 1
+        has_a_caller = role == "assistant" and b'"caller"' in message
+        self._next_is_for_code = has_a_caller and any(map(_is_call_from_code, blocks))
+        size = len(message) + len(_MESSAGE_END)
+        self._loose_bytes += size
+        self.last_role = role
+        self.count += 1
         if self._loose_bytes > _SEGMENT_BYTES and self._user_ends and (count := self._user_ends[0] - 1):
             self._segments.append(b"".join(self._pieces[:count]))
             self._loose_bytes -= len(self._segments[-1])
@@ -57,7 +63,7 @@ class History:
     def parts(
         self, marker: Json | None = None, markers: int = 0, *, as_last_sent: bool = False, marks_newest: bool = True
     ) -> list[bytes]:
-        """The inside of the `messages` array, with a cache marker ending each of the newest user messages."""
+        """The inside of the `messages` array, with a cache marker at the end of each of the newest user messages."""
         pieces = self._pieces[: self._last_user_end + 1 if as_last_sent else None]
         if markers:
             ending = b',"cache_control":%b%b' % (encode(marker), _MESSAGE_END)

@@ -11,7 +11,7 @@ _DEFAULTS = {"turns": 25, "usd": 5.0, "seconds": None, "tokens": None}
 
 
 class Limits:
-    """Per-run limits; `None` lifts one. Defaults: 25 turns and $5.
+    """The limits of one run. `None` removes a limit. The defaults are 25 turns and $5.
 
     `turns`, `usd` and `seconds` are hard. `tokens` is the API's task budget, which the model sees.
     A `Limits` cannot be changed, because agents and runs share it.

@@ -1,4 +1,4 @@
-"""How a journalled repair changes the messages. What to repair is decided in `claude/repairs/`."""
+"""How a journalled repair changes the messages. The package `claude` decides what to repair."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from goppi.core.entries import Extra, Repaired
 from goppi.core.replies import THINKING
 from goppi.core.values import Json, text_block
 
-# Going without one of these changes the tools or the system prompt, to which thinking is bound.
+# Leaving out one of these changes the tools or the system prompt, which makes earlier thinking invalid.
 IN_PREFIX: frozenset[Extra] = frozenset({"strict", "format", "deferred_tools"})
 
 
@@ -20,7 +20,7 @@ def is_a_change(repair: Repaired) -> bool:
 
 
 def first_changed(repair: Repaired) -> float:
-    """The position of the first message that it changes; infinity if it changes none."""
+    """The position of the first message that the repair changes, or infinity if it changes none."""
     starts = [edit.path[0] for edit in repair.edits] + ([] if repair.thinking_from is None else [repair.thinking_from])
     return min(starts, default=float("inf"))
 

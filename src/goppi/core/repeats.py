@@ -6,7 +6,7 @@ from typing import Literal
 from goppi.core.entries import CallFinished
 from goppi.core.values import Content
 
-MAX_UNCHANGED = 4  # Turns in which one read may repeat unchanged while nothing else is learnt.
+MAX_UNCHANGED = 4  # The run stops when one read gives the same result in this many turns, with no other news.
 # A model that waits between its reads is polling, and not looping. The wait is a slow tool, or a long silence.
 SLOW_TOOL_SECONDS = 10
 SILENCE_SECONDS = 45
@@ -17,52 +17,53 @@ class LastWrite:
     key: str
     result: Content
     stage: Literal["ran", "held", "ran_twice"]
-    turn: int  # In which it reached that stage.
+    turn: int  # The turn in which it reached that stage.
 
 
 class Repeats:
-    """Calls are known by `key`, a digest of the tool's name and the arguments."""
+    """A call is known by its `key`, a digest of the tool's name and the arguments."""
 
     def __init__(self) -> None:
         self.last_write: LastWrite | None = None
-        self.effects: set[str] = set()  # Calls that have begun, in this conversation.
+        self.effects: set[str] = set()  # The calls of this conversation that are not reads and have started.
         self.unknown: dict[str, str | None] = {}  # Those whose outcome is unknown, with their idempotency keys.
         self.stuck = False
         self._results: dict[str, Content] = {}
         self._unchanged_in: dict[str, set[int]] = {}
-        self._last_answer_at: float | None = None
+        self._last_result_at: float | None = None
 
     def has_paused(self, now: float, tool_seconds: float) -> bool:
-        silence = 0 if self._last_answer_at is None else now - self._last_answer_at
+        silence = 0 if self._last_result_at is None else now - self._last_result_at
         return tool_seconds >= SLOW_TOOL_SECONDS or silence >= SILENCE_SECONDS
 
     def is_unchanged(self, key: str, result: Content) -> bool:
         return self._results.get(key) == result
 
-    def observe(self, key: str, answer: CallFinished, turn: int, idempotency_key: str | None) -> None:
-        self._last_answer_at = answer.at
-        if answer.after_pause:
+    def observe(self, key: str, entry: CallFinished, turn: int, idempotency_key: str | None) -> None:
+        self._last_result_at = entry.at
+        if entry.after_pause:
             self.give_another_chance()
             self._results.clear()
-        if answer.outcome == "unknown":
+        if entry.outcome == "unknown":
             self.unknown[key] = idempotency_key
-        elif answer.outcome in ("ok", "error"):
+        elif entry.outcome in ("ok", "error"):
             self.unknown.pop(key, None)
-        if answer.repeatable:
-            self._observe_read(key, answer.content, turn)
-        elif answer.outcome == "held":
+        if entry.repeatable:
+            self._observe_read(key, entry.content, turn)
+        elif entry.outcome == "held":
             self._observe_hold(turn)
-        if answer.effect != "read" and answer.outcome in ("ok", "error", "unknown"):
-            self._observe_write(key, answer, turn)
+        if entry.effect != "read" and entry.outcome in ("ok", "error", "unknown"):
+            self._observe_write(key, entry, turn)
 
     def give_another_chance(self) -> None:
         self.stuck = False
         self._unchanged_in.clear()
 
     def begin_run(self) -> None:
-        """A new message from the user may well ask for the same again; only past effects still matter."""
+        """A new message from the user may ask for the same thing again, so only past effects are remembered."""
         self.give_another_chance()
-        self.last_write = self._last_answer_at = None
+        self.last_write = None
+        self._last_result_at = None
         self._results.clear()
 
     def _observe_read(self, key: str, result: Content, turn: int) -> None:
@@ -77,13 +78,14 @@ class Repeats:
     def _observe_hold(self, turn: int) -> None:
         last = self.last_write
         if last and last.stage == "ran":
-            last.stage, last.turn = "held", turn
+            last.stage = "held"
+            last.turn = turn
         elif last and last.stage == "ran_twice":
             self.stuck = True
 
-    def _observe_write(self, key: str, answer: CallFinished, turn: int) -> None:
+    def _observe_write(self, key: str, entry: CallFinished, turn: int) -> None:
         last = self.last_write
-        again = last is not None and last.key == key and last.result == answer.content
-        self.last_write = LastWrite(key, answer.content, "ran_twice" if again else "ran", turn)
-        if not again and not answer.repeatable:
+        again = last is not None and last.key == key and last.result == entry.content
+        self.last_write = LastWrite(key=key, result=entry.content, stage="ran_twice" if again else "ran", turn=turn)
+        if not again and not entry.repeatable:
             self.give_another_chance()

@@ -23,10 +23,10 @@ def is_from_code(block: Json) -> bool:
 def usable(content: list[Json]) -> list[Json]:
     """The blocks of a reply that count, in a form that the API takes back."""
     fallbacks = [index for index, block in enumerate(content) if block["type"] == "fallback"]
-    if fallbacks:  # The model before this point declined. Its calls are neither run nor answered.
+    if fallbacks:  # The model before this point declined, so its calls neither run nor get a result.
         declined, rest = content[: fallbacks[-1]], content[fallbacks[-1] :]
         answered = {block.get("tool_use_id") for block in declined}
-        content = [block for block in declined if _outlives_fallback(block, answered)] + rest
+        content = [block for block in declined if _survives_fallback(block, answered)] + rest
     return [
         block | {"name": block["name"][:LONGEST_TOOL_NAME]}
         if block["type"] == "tool_use" and len(block["name"]) > LONGEST_TOOL_NAME
@@ -35,7 +35,7 @@ def usable(content: list[Json]) -> list[Json]:
     ]
 
 
-def _outlives_fallback(block: Json, answered: set[str | None]) -> bool:
+def _survives_fallback(block: Json, answered: set[str | None]) -> bool:
     if block["type"] in SERVER_CALLS:
         return block["id"] in answered
     return block["type"] not in (*THINKING, "tool_use")
@@ -46,7 +46,7 @@ def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, t
     if stop_reason in _WHOLE and "tool_use" in kinds and not summary:  # Some gateways say `end_turn` after a call.
         return "calls"
     has_text = bool(text_of(content).strip())
-    if summary and stop_reason in ("max_tokens", "pause_turn"):  # There will be no other; take what there is.
+    if summary and stop_reason in ("max_tokens", "pause_turn"):  # No request follows the summary, so a part must do.
         stop_reason = "end_turn"
     elif resumption_token(stop_details):
         return "paused"
@@ -66,7 +66,7 @@ def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, t
 
 
 def echo(content: list[Json], verdict: Verdict, *, resumable: bool) -> list[Json]:
-    """The reply as it goes back to the API: verbatim, but for what the API sends and then refuses to take."""
+    """The reply as it goes back to the API. Only what the API sends but refuses to take back is changed."""
     if resumable:
         return content
     has_text = bool(text_of(content).strip())
@@ -76,11 +76,12 @@ def echo(content: list[Json], verdict: Verdict, *, resumable: bool) -> list[Json
     while blocks and blocks[-1]["type"] in THINKING:
         blocks.pop()
     if verdict == "paused" and blocks and blocks[-1]["type"] == "text":
-        blocks[-1] = blocks[-1] | {"text": blocks[-1]["text"].rstrip() or "."}  # It will end the request.
+        # This text will end the next request, where the API refuses trailing white space.
+        blocks[-1] = blocks[-1] | {"text": blocks[-1]["text"].rstrip() or "."}
     return blocks
 
 
 def closing_text(content: list[Json]) -> str:
-    """The text after the last block of any other kind: where structured output stands."""
+    """The text after the last block of any other kind. Structured output stands there."""
     others = [index for index, block in enumerate(content) if block["type"] != "text"]
     return text_of(content[others[-1] + 1 :] if others else content)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +29,11 @@ from goppi.core.values import Content, Effect, Json, describe
 
 Output = TypeVar("Output")
 MAX_ID_LENGTH = 200
+# How far a call has come. "decided" means that a person has denied or settled it, and "delegated" that a subagent's
+# run works on it.
+Phase: TypeAlias = Literal[
+    "new", "awaiting_approval", "approved", "started", "awaiting_settlement", "decided", "delegated", "finished"
+]
 
 
 class Call(Struct):
@@ -38,19 +43,20 @@ class Call(Struct):
     name: str
     input: Json
     effect: Effect | None = None
-    needs: Need | None = None  # What it waits for, if it does.
+    needs: Need | None = None  # What a person must do, if the call waits for one.
     repeat: bool = False  # The same call may already have taken effect.
     decisions: list[Decided] = []
-    idempotency_key: str | None = None  # Set once a call that is not a read has begun.
+    idempotency_key: str | None = None  # It is set when a call that is not a read starts.
     started_at: float | None = None
     outcome: Outcome | None = None
     result: Content | None = None
     note: str | None = None
     seconds: float = 0
-    stored: str | None = None  # Set if `result` is an excerpt; `agent.result(call)` gives the whole.
-    child: str | None = None  # The id of the subagent's run that answers it.
-    run_id: str | None = None  # In `pending`, the run below that made the call, if one did.
+    stored: str | None = None  # It is set if `result` is an excerpt. `agent.result(call)` gives the whole text.
+    child: str | None = None  # The id of the subagent's run that works on the call.
+    run_id: str | None = None  # In `pending`: the id of the child that made the call, if a child did.
     stubbed: bool = False  # An eval gave its result, and it had no effect.
+    phase: Phase = "new"
 
     @property
     def is_error(self) -> bool:
@@ -62,8 +68,8 @@ class Call(Struct):
         return describe(self.result or "")
 
 
-class Turn(Struct, frozen=True):
-    """One reply of the model, with the calls that were taken from it."""
+class Turn(Struct, frozen=True, kw_only=True):
+    """One reply of the model, with its calls."""
 
     number: int
     at: float
@@ -77,7 +83,7 @@ class Turn(Struct, frozen=True):
     content: list[Json]
     calls: list[Call]
     split: Split = Split()
-    cache_miss: str | None = None  # Why it paid again for what had been cached, if it did.
+    cache_miss: str | None = None  # If the turn paid again for cached tokens, this says why.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,13 +139,13 @@ class Run(Generic[Output]):
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         plain: Json = msgspec.to_builtins(public | {"limits": self.limits.to_dict()})
         for holder, usage in zip([plain, *plain["turns"]], [self.usage, *(t.usage for t in self.turns)], strict=True):
-            holder["usage"] = msgspec.structs.asdict(usage)  # With the zeros that the journal leaves out.
+            holder["usage"] = msgspec.structs.asdict(usage)  # The journal leaves zeros out, but users expect them.
         for turn, shown in zip(self.turns, plain["turns"], strict=True):
             shown["split"] = msgspec.structs.asdict(turn.split)
         return plain | {"text": self.partial_text if self.status == "done" else None}
 
 
-_HIGHER_LIMIT = ("turns", "usd", "seconds")
+_LIMIT_REASONS = ("turns", "usd", "seconds")
 
 
 class RunError(GoppiError):
@@ -169,7 +175,7 @@ def can_be_resumed(run: Run[Any]) -> bool:
 
 def advice(run: Run[Any]) -> str:
     """How to go on with a run that has stopped or failed."""
-    higher = f", limits=Limits({run.reason}=...)" if run.reason in _HIGHER_LIMIT else ""
+    higher = f", limits=Limits({run.reason}=...)" if run.reason in _LIMIT_REASONS else ""
     if run._continued:
         return "A later message has continued its conversation; send the next one after that, or fork this run."
     if run._withheld:
@@ -185,7 +191,7 @@ def advice(run: Run[Any]) -> str:
 
 
 def isolated(run: Run[Output]) -> Run[Output]:
-    """For a hook or a listener: whatever it does to this, the run itself stays as it was."""
+    """A copy for a hook or a listener, so that nothing that it does can change the run itself."""
     return replace(
         run,
         turns=_CopiedOnUse(run.turns),
@@ -195,11 +201,14 @@ def isolated(run: Run[Output]) -> Run[Output]:
 
 
 class _CopiedOnUse(list[Any]):
-    """A hook gets the run before every turn, so copying all of its turns each time would take quadratic time."""
+    """A list that copies an item when the item is read.
+
+    A hook gets the run before every turn, so copying all of its turns each time would take quadratic time.
+    """
 
     def __init__(self, originals: list[Any]) -> None:
         super().__init__(originals)
-        self._copies: dict[int, Any] = {}  # Shared with `deepcopy`, so that each item is copied once.
+        self._copies: dict[int, Any] = {}  # `deepcopy` remembers its copies here, so each item is copied once.
 
     def __getitem__(self, index: Any) -> Any:
         return deepcopy(super().__getitem__(index), self._copies)
@@ -236,5 +245,5 @@ def check_id(run_id: object) -> None:
 
 
 def resume_command(run_id: str, reason: str | None = None) -> str:
-    higher = f" --{reason} N" if reason in _HIGHER_LIMIT else ""
+    higher = f" --{reason} N" if reason in _LIMIT_REASONS else ""
     return f"goppi resume {shlex.quote(run_id)}{higher}"

@@ -1,8 +1,8 @@
-"""Tokens before the API has counted them: upper bounds for money, and estimates for the rest."""
+"""Token counts before the API has counted: upper bounds for reserving money, and estimates for everything else."""
 
 from goppi.core.values import Content, Json, encode, text_of
 
-REQUEST_OVERHEAD = 1_000  # With one token a byte, this covers the API's own additions.
+REQUEST_OVERHEAD = 1_000  # Together with one token a byte, this covers what the API itself adds.
 IMAGE = 5_000
 REMOTE_DOCUMENT = 100_000
 LARGEST_DOCUMENT = 300_000
@@ -39,7 +39,7 @@ def references(content: Content) -> int:
 
 
 def token_bound(blocks: list[Json], encoded_size: int) -> int:
-    """One token a byte, except that media count at an allowance in place of their base64."""
+    """One token a byte. An image or a document counts as a fixed number of tokens, and not by its base64."""
     return encoded_size + sum(map(_media_adjustment, blocks))
 
 
@@ -55,4 +55,6 @@ def _media_adjustment(block: Json) -> int:
     size = len(source.get("data", ""))
     if kind == "image":
         return IMAGE - size
-    return (min(IMAGE + size // 4, LARGEST_DOCUMENT) if size else REMOTE_DOCUMENT) - size
+    if not size:
+        return REMOTE_DOCUMENT
+    return min(IMAGE + size // 4, LARGEST_DOCUMENT) - size

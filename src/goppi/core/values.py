@@ -69,5 +69,5 @@ def uncited(block: Json) -> Json:
 
 
 def sendable(blocks: list[Json]) -> list[Json]:
-    """Blocks from a user or a tool, without blank text (a 400) or cache markers (a request has only four)."""
+    """Blocks from a user or a tool, made safe to send. The API refuses blank text and a fifth cache marker."""
     return [unmarked(block) for block in well_formed(blocks) if block["type"] != "text" or block["text"].strip()]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 from goppi.core.entries import Setup
 from goppi.core.errors import SetupError
 from goppi.core.run import Call, Run
@@ -20,10 +20,10 @@ from goppi.evals.reach import agents_in_reach
 from goppi.evals.replay import Player, current_call
 from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
-from goppi.runtime.builtins import BuiltIn
-from goppi.runtime.children import Subagent
-from goppi.runtime.opening import Engine
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
+from goppi.runtime.builtin_tools import BuiltIn
+from goppi.runtime.engine import Engine
+from goppi.runtime.subagents import Subagent
 from goppi.runtime.threads import call_user
 from goppi.runtime.trial import TrialGuard
 from goppi.tools.context import Context, ToolError
@@ -38,7 +38,7 @@ class Cast:
         agents = list(dict.fromkeys(_agents_from(agent)))
         self._tools = _tools_of(agents)
         self._others: list[Agent[Any]] | None = None
-        setups = [member._define().template.setup for member in agents]
+        setups = [config_of(member).definition().template.setup for member in agents]
         for name in set(perform) - {name for setup in setups for name in _remote_effects(setup)}:
             if self._tools_named(name) is None and not self._is_remote_elsewhere(name):
                 raise SetupError(f"--perform: {agent.name} has no tool {name!r}; {suggestion(name, self._tools)}.")
@@ -47,15 +47,19 @@ class Cast:
             for setup in setups:
                 _refuse_remote_effects(setup, perform)
             for member in agents:
-                if member is agent or member._connection.is_own:  # A missing key is one error, and not one a trial.
-                    member._connection.transport()
+                if (
+                    member is agent or config_of(member).has_own_address
+                ):  # A missing key is one error, and not one a trial.
+                    config_of(member).transport()
 
     def _tools_named(self, name: str) -> list[Tool[..., Any]] | None:
         """None if no agent has such a tool. A tool that the API or goppi runs gives an empty list."""
         return self._tools[name] if name in self._tools else _tools_of(self._other_agents()).get(name)
 
     def _is_remote_elsewhere(self, name: str) -> bool:
-        return any(name in _remote_effects(other._define().template.setup) for other in self._other_agents())
+        return any(
+            name in _remote_effects(config_of(other).definition().template.setup) for other in self._other_agents()
+        )
 
     def _other_agents(self) -> list[Agent[Any]]:
         """A case may also name the tools of an agent that a tool or a hook runs."""
@@ -111,7 +115,7 @@ def _is_open(schema: Json) -> bool:
 def _tools_of(agents: list[Agent[Any]]) -> dict[str, list[Tool[..., Any]]]:
     tools: dict[str, list[Tool[..., Any]]] = {}
     for agent in agents:
-        for definition in agent._define().template.setup.tools:
+        for definition in config_of(agent).definition().template.setup.tools:
             if "name" in definition:
                 tools.setdefault(definition["name"], [])
         for name, tool in agent.tools.items():
@@ -179,7 +183,7 @@ class Doubles(TrialGuard):
         return result.value
 
     async def _note_run(self, context: Context, run: Run[Any]) -> None:
-        scope = current_scope.get()
+        scope = current_run.get()
         if scope and scope.node.parent and scope.node.parent.is_group:
             self.started.setdefault(run.id, current_call.get())
 

@@ -19,7 +19,7 @@ from goppi.evals.fields import Bare, read_text, yaml_documents
 from goppi.evals.patterns import composed, without_prose
 from goppi.evals.recording import RAN, Recording
 from goppi.evals.suite import case_fields, is_json_lines, recording_path
-from goppi.runtime.builtins import reader, searcher
+from goppi.runtime.builtin_tools import reader, searcher
 from goppi.store.base import Store
 from goppi.text.display import CONTROLS
 

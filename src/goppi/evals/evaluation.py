@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 from goppi.core.entries import StepFinished
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
@@ -27,11 +27,11 @@ from goppi.evals.report import CaseResult, Report, Trial
 from goppi.evals.suite import Case, load_suite, recording_path
 from goppi.evals.trials import Attempt
 from goppi.evals.wording import summary
-from goppi.runtime import blocking
-from goppi.runtime.groups import Group, open_group
-from goppi.runtime.opening import new_id
+from goppi.runtime import sync
+from goppi.runtime.engine import new_id
 from goppi.runtime.threads import in_thread
 from goppi.runtime.trial import in_trial
+from goppi.runtime.workflows.groups import Group, open_group
 from goppi.runtime.writer import writer_for
 from goppi.store.locations import MEMORY, open_store
 
@@ -85,7 +85,7 @@ def evaluate(agent: Agent[Any], suite: Location | Sequence[Case], **options: Any
     """Run the cases of a file. Raises `SetupError` before anything runs if a file or an option is wrong."""
     cases = load_suite(suite) if isinstance(suite, str | os.PathLike) else list(suite)
     with in_trial(None):
-        return blocking.wait_for(_Evaluation(agent, cases, Options(**options)).run())
+        return sync.wait_for(_Evaluation(agent, cases, Options(**options)).run())
 
 
 class _Evaluation:
@@ -104,8 +104,10 @@ class _Evaluation:
         if options.record:
             files.check_writable(recording_path(self.path, self.cases[0].name))
         self.casts: dict[str, Cast] = {}
-        for model, effort in product(options.models or [agent.model], options.efforts or [agent._options["effort"]]):
-            is_own = (model, effort) == (agent.model, agent._options["effort"])
+        own_effort = config_of(agent).options.effort
+        efforts: list[str | None] = [*options.efforts] or [own_effort]
+        for model, effort in product(options.models or [agent.model], efforts):
+            is_own = (model, effort) == (agent.model, own_effort)
             varied = agent if is_own else agent.replace(model=model, effort=effort)
             self.casts[f"{model}, {effort}" if effort else model] = Cast(varied, options.perform, replay=options.replay)
         for case in self.cases:
@@ -116,9 +118,11 @@ class _Evaluation:
     async def run(self) -> Report:
         options = self.options
         # A replay spends nothing, so it has no cap and no place in the record of what was spent.
-        writer = writer_for(open_store(MEMORY)) if options.replay else await in_thread(self.agent._open)
+        writer = writer_for(open_store(MEMORY)) if options.replay else await in_thread(config_of(self.agent).writer)
         limits = Limits(usd=None if options.replay else options.usd)
-        async with open_group(writer, new_id("eval"), "workflow", report.WORKFLOW, limits, None) as group:
+        async with open_group(
+            writer, new_id("eval"), kind="workflow", name=report.WORKFLOW, limits=limits, parent=None
+        ) as group:
             began, trials = time.monotonic(), await self._try_all(group)
             found = self._report(group, trials)
             step = StepFinished(
@@ -128,7 +132,7 @@ class _Evaluation:
                 value=msgspec.to_builtins(found),
                 seconds=time.monotonic() - began,
             )
-            await group.node.tell(step, durable=True)
+            await group.node.record(step, durable=True)
             if failed := next((setting for setting in found.settings if not setting.passed), None):
                 group.finish = Finish("failed", "gate", f"{summary(failed)}.")
         await in_thread(self._keep, group, found.settings[0].cases)
@@ -166,7 +170,7 @@ class _Evaluation:
         options = self.options
         gate = Gate(self.baseline, options.tolerance, accepts=options.update)
         settings = [
-            gate.judge(label, cast.agent.model, cast.agent._options["effort"], trials[label])
+            gate.judge(label, cast.agent.model, config_of(cast.agent).options.effort, trials[label])
             for label, cast in self.casts.items()
         ]
         holding = [setting for setting in settings if setting.passed]

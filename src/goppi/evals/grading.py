@@ -7,7 +7,7 @@ says can close a delimiter or speak as the rubric's author.
 from dataclasses import dataclass
 from typing import Any
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 from goppi.core.limits import Limits
 from goppi.core.run import Call, Run
 from goppi.core.values import describe, encode
@@ -40,9 +40,9 @@ def grader_for(rubric: str, model: str, graded: Agent[Any]) -> Agent[Verdict]:
         output=Verdict,
         limits=Limits(turns=3, usd=None),
         max_tokens=8_000,
-        client=graded._connection.transport(),
-        retries=graded._options["retries"],
-        rates=graded._options["rates"] if model == graded.model else None,
+        client=config_of(graded).transport(),
+        retries=config_of(graded).options.retries,
+        rates=config_of(graded).options.rates if model == graded.model else None,
     )
 
 

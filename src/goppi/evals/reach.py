@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 
 
 def agents_in_reach(agents: Iterable[Agent[Any]]) -> list[Agent[Any]]:
@@ -25,7 +25,7 @@ def _named_by(value: Any) -> list[Any]:
         tools = value.tools.values()
         code = [part for tool in tools for part in (tool.function, tool.approval, tool.reconcile)]
         below = [getattr(tool, "agent", None) for tool in tools]
-        return [*code, *below, *vars(value._hooks).values(), value._options["deps"]]
+        return [*code, *below, *vars(config_of(value).hooks).values(), config_of(value).options.deps]
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         return [item for item in items if callable(item) or isinstance(item, Agent)]

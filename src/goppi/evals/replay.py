@@ -32,7 +32,7 @@ from goppi.core.values import Json, decode, encode, text_block
 from goppi.evals.recording import RAN, Recording
 from goppi.evals.suite import Result
 from goppi.reports.trace_comparison import diff, pretty
-from goppi.runtime.scope import Scope, current_scope
+from goppi.runtime.active_run import ActiveRun, current_run
 
 _DIFF_LINES, _LINE_LENGTH = 40, 160
 _ABSENT: Any = object()
@@ -108,7 +108,7 @@ class Player(Transport):
         self.platform = PLATFORMS[requests[0].platform if requests else "claude"]
 
     async def send(self, body: list[bytes], betas: str, reader: Reader) -> None:
-        scope = current_scope.get()
+        scope = current_run.get()
         assert scope
         if not scope.state.asked:  # It only keeps the cache alive, which depends on the clock.
             raise Failure("replay", "a replay has no cache", sent=False)
@@ -135,7 +135,7 @@ class Player(Transport):
 
     def refused_extras(self, subjects: tuple[str, ...]) -> set[Extra]:
         """What the recorded run left out from its start, since the process had seen it refused before."""
-        scope = current_scope.get()
+        scope = current_run.get()
         assert scope
         tape = self._tape(scope)
         return tape.left_out_next() if tape else set()
@@ -161,7 +161,7 @@ class Player(Transport):
                 return f"replay: the run ended before the recorded request for {where}"
         return self.difference
 
-    def _compare(self, scope: Scope, body: list[bytes], betas: str) -> Replied | Compacted | RequestFailed | None:
+    def _compare(self, scope: ActiveRun, body: list[bytes], betas: str) -> Replied | Compacted | RequestFailed | None:
         state, tape = scope.state, self._tape(scope)
         assert state.asked
         purpose = "a summary before " if state.asked.compacts else ""
@@ -182,7 +182,7 @@ class Player(Transport):
         self.difference = "\n".join([heading, *_readable_diff(old, new)])
         return None
 
-    def _tape(self, scope: Scope) -> _Tape | None:
+    def _tape(self, scope: ActiveRun) -> _Tape | None:
         run_id, parent = scope.journal.run_id, scope.node.parent
         if run_id not in self._by_run:
             tape: _Tape | None = self._main

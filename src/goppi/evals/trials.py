@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
+from goppi.agent import config_of
 from goppi.core.errors import SetupError, StoreError
 from goppi.core.run import Call, Run
 from goppi.core.values import text_block, well_formed
@@ -16,12 +17,12 @@ from goppi.evals.report import Grade, Trial
 from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
 from goppi.runtime import control
-from goppi.runtime.groups import Group
-from goppi.runtime.matching import Keys
-from goppi.runtime.opening import Occasion, Task
+from goppi.runtime.engine import AdvanceOptions, StartOptions
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.trial import in_trial
-from goppi.runtime.workflows import inside
+from goppi.runtime.workflows.groups import Group
+from goppi.runtime.workflows.keys import Keys
+from goppi.runtime.workflows.workflow import inside
 from goppi.store.trees import runs_in
 from goppi.tools.context import evaluating
 
@@ -101,11 +102,17 @@ class Attempt:
             evaluating.reset(outer)
 
     async def _converse(self, doubles: Doubles, runs: list[Run[Any]]) -> None:
-        engine, _ = await self.cast.agent._engine()
-        occasion = Occasion(self.deps, parent=self.group.node)
+        engine, _ = await config_of(self.cast.agent).engine()
+        occasion = AdvanceOptions(deps=self.deps, parent=self.group.node)
         for number, message in enumerate(self.case.messages, 1):
             run_id = self.run_id if number == len(self.case.messages) else f"{self.run_id}.earlier{number}"
-            task = Task(message.prompt, run_id, runs[-1].id if runs else None, message.context, self.case.owner)
+            task = StartOptions(
+                prompt=message.prompt,
+                run_id=run_id,
+                after=runs[-1].id if runs else None,
+                context=message.context,
+                owner=self.case.owner,
+            )
             self._earlier = set(doubles.started)
             run, left = await engine.start(task, occasion), set[tuple[str | None, str]]()
             while run.status == "waiting" and await in_thread(self._decide, run, doubles.stubs, left):
@@ -174,9 +181,9 @@ class Attempt:
             return
         grader = grader_for(rubric, self.grader, self.cast.agent)
         with inside(self.group):
-            engine, _ = await grader._engine()
-        task = Task([text_block(record_of(self.case, run, calls))], f"{self.run_id}.grade")
-        graded = await engine.start(task, Occasion(parent=self.group.node))
+            engine, _ = await config_of(grader).engine()
+        task = StartOptions(prompt=[text_block(record_of(self.case, run, calls))], run_id=f"{self.run_id}.grade")
+        graded = await engine.start(task, AdvanceOptions(parent=self.group.node))
         if graded.status != "done":
             trial.failures, trial.broken = [f"the rubric was not graded: {(graded.detail or '').rstrip('.')}"], True
             return

@@ -191,4 +191,4 @@ def _is_described(name: str, tool: Tool[..., Any]) -> bool:
 
 
 def _first_quote(subject: Subject) -> Quote:
-    return subject.template.quote(State(), None, subject.pricer, summary=False, one_hour=False)
+    return subject.template.quote(State(), None, subject.pricer, forbids_tools=False, one_hour=False)

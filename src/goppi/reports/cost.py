@@ -146,7 +146,7 @@ def of_run(
             estimated |= state.estimated
             prompt = listed_prompt(state)
             parts.append(RunPart(started.run_id, sum(spend.cost for spend in own), started.agent, prompt))
-        for kind in (state.turns, state.compactions, state.renewals, state.broken):
+        for kind in (state.turns, state.compactions, state.renewals, state.failed_requests):
             requests += [request.usage for request in kind if request.at // DAY >= first_day]
     return Report(spends, _dearest(parts, spends, runs), estimated, requests)
 

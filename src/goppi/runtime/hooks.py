@@ -1,4 +1,4 @@
-"""Users' code around runs, model calls and tool calls."""
+"""Hooks: the user's code before and after each run, turn and tool call."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -20,22 +20,24 @@ class Deny(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Hooks:
-    """Functions, sync or async. Any object with methods of these names will do as well.
+    """Functions, sync or async. Any object with methods of these names works too.
 
     The `before_` hooks are guards: any exception denies, and only the message of a `Deny` reaches
     the model. An exception in `after_tool` withholds the result. `Deny` in `after_model` stops the run.
     Any other exception in `after_model` or `after_run` is logged.
     """
 
-    before_run: Callable[[Context, Run[Any]], Any] | None = None  # Also on each resume.
+    before_run: Callable[[Context, Run[Any]], Any] | None = None  # It is also called on each resume.
     after_run: Callable[[Context, Run[Any]], Any] | None = None
     before_model: Callable[[Context, Run[Any]], Any] | None = None
     after_model: Callable[[Context, Turn], Any] | None = None
-    before_tool: Callable[[Context, Call], Any] | None = None  # May return other arguments, as a dict.
-    after_tool: Callable[[Context, Call, Content], Any] | None = None  # May return another result.
+    before_tool: Callable[[Context, Call], Any] | None = None  # It may return other arguments, as a dict.
+    after_tool: Callable[[Context, Call, Content], Any] | None = None  # It may return another result.
 
 
 class HookChain:
+    """All of an agent's hooks, by name and in order."""
+
     before_run: list[Callable[..., Any]]
     after_run: list[Callable[..., Any]]
     before_model: list[Callable[..., Any]]
@@ -44,7 +46,9 @@ class HookChain:
     after_tool: list[Callable[..., Any]]
 
     def __init__(self, hooks: object) -> None:
-        sources = list(hooks) if isinstance(hooks, Iterable) else [] if hooks is None else [hooks]
+        if hooks is None:
+            hooks = []
+        sources = list(hooks) if isinstance(hooks, Iterable) else [hooks]
         names = [field.name for field in fields(Hooks)]
         for source in sources:
             # A guard that is misspelt would silently guard nothing.
@@ -64,7 +68,7 @@ def reason_for(error: Exception) -> str:
 
 
 async def guard(hooks: list[Callable[..., Any]], *args: object) -> str | None:
-    """The reason for which one of the hooks denies, if one does."""
+    """Call hooks until one denies, and return its reason. Any exception is a denial."""
     try:
         for hook in hooks:
             if await call_user(hook, *args) is False:
@@ -75,7 +79,7 @@ async def guard(hooks: list[Callable[..., Any]], *args: object) -> str | None:
 
 
 async def notify(hooks: list[Callable[..., Any]], *args: object) -> str | None:
-    """The reason for which one of the hooks denies, if one does. Every hook is called all the same."""
+    """Call every hook, and return the reason of the first that raises `Deny`. Other exceptions are only logged."""
     reason = None
     for hook in hooks:
         try:

@@ -1,160 +1,121 @@
-"""The loop. Every way of running an agent ends up here."""
+"""The loop. Every way of running an agent comes here."""
 
 import asyncio
-import time
 from typing import Any
-
-from msgspec.structs import replace
 
 from goppi.core import events, steps
 from goppi.core.compaction import Compact
-from goppi.core.entries import Ended, Parked, RequestFailed, Resumed
-from goppi.core.errors import Conflict, SetupError, StoreError
-from goppi.core.run import Run, advice, isolated, resume_command
-from goppi.core.state import INTERRUPTED
+from goppi.core.errors import SetupError, StoreError
+from goppi.core.run import Run, isolated, resume_command
 from goppi.core.steps import Ask, Finish
-from goppi.runtime import hooks, summaries, turns
-from goppi.runtime.attempts import Attempts
-from goppi.runtime.calls import Calls
-from goppi.runtime.journal import Journal
-from goppi.runtime.renewal import Renewal
-from goppi.runtime.scope import Scope, current_scope
+from goppi.runtime import compaction, hooks, turns
+from goppi.runtime.active_run import ActiveRun, current_run
+from goppi.runtime.cache.renewal import CacheRenewal
+from goppi.runtime.requests import Recovery
+from goppi.runtime.tool_calls import ToolCalls
 
 
-async def advance(scope: Scope, denial: Finish | None = None) -> Run[Any]:
-    """Take a held run as far as it can go, and let go of it. With a `denial` from `screen`, it only ends."""
-    outer = current_scope.set(scope)
+async def advance(run: ActiveRun, *, prompt_is_checked: bool, denial: Finish | None) -> Run[Any]:
+    """Take a claimed run as far as it can go, and release it. If `check_prompt` gave a `denial`, the run only ends."""
+    outer = current_run.set(run)
     try:
-        await _to_its_end(scope, denial)
-        run = scope.snapshot()
-        if scope.hooks.after_run and await hooks.notify(
-            scope.hooks.after_run, scope.context(), isolated(scope.snapshot())
-        ):
-            raise SetupError(f"after_run raised Deny, but run {run.id} had ended already; raise it in after_model.")
+        await _run_to_end(run, prompt_is_checked, denial)
+        snapshot = run.snapshot()
+        if run.hooks.after_run and await hooks.notify(run.hooks.after_run, run.context(), isolated(run.snapshot())):
+            raise SetupError(
+                f"after_run raised Deny, but run {snapshot.id} had ended already; raise it in after_model."
+            )
     finally:
-        current_scope.reset(outer)
-    if scope.on_event:
-        scope.emit(events.End(isolated(scope.snapshot())))
-    return run
+        current_run.reset(outer)
+    if run.on_event:
+        run.tell(events.End(run_id=snapshot.id, run=isolated(run.snapshot())))
+    return snapshot
 
 
-async def screen(scope: Scope, run: Run[Any]) -> Finish | None:
-    """Ask the `before_run` hooks."""
-    outer = current_scope.set(scope)
+async def check_prompt(run: ActiveRun, shown: Run[Any]) -> Finish | None:
+    """Call the `before_run` hooks. Returns how the run ends if one of them denies it."""
+    outer = current_run.set(run)
     try:
-        reason = await hooks.guard(scope.hooks.before_run, scope.context(), isolated(run))
+        reason = await hooks.guard(run.hooks.before_run, run.context(), isolated(shown))
     finally:
-        current_scope.reset(outer)
+        current_run.reset(outer)
     return steps.denied(reason) if reason else None
 
 
-async def _to_its_end(scope: Scope, denial: Finish | None) -> None:
-    journal = scope.journal
+async def _run_to_end(run: ActiveRun, prompt_is_checked: bool, denial: Finish | None) -> None:
+    journal = run.journal
     try:
         await journal.commit()
-        scope.emit(events.Start(journal.run_id))
-        await end(journal, denial or await _until_halted(scope, Calls(scope)))
+        run.tell(events.Start(journal.run_id))
+        await journal.end(denial or await _take_steps_until_halted(run, prompt_is_checked))
     except asyncio.CancelledError:
-        if not scope.state.ended:
-            await end(journal, steps.CUT_OFF)
+        if not run.state.ended:
+            await journal.end(steps.CUT_OFF)
         raise
     except StoreError as error:
-        if scope.state.length <= 1 or (scope.node.parent and not scope.node.parent.is_group):
+        is_subagent = run.node.parent and not run.node.parent.is_group
+        if run.state.length <= 1 or is_subagent:
             raise
         raise StoreError(f"{error} The run has stopped; mend that, then: {resume_command(journal.run_id)}") from error
 
 
-async def _steps(scope: Scope, calls: Calls) -> Finish:
-    if scope.hooks.before_run and not scope.is_screened and (denial := await screen(scope, scope.snapshot())):
+async def _take_steps(run: ActiveRun, calls: ToolCalls, prompt_is_checked: bool) -> Finish:
+    state = run.state
+    if run.hooks.before_run and not prompt_is_checked and (denial := await check_prompt(run, run.snapshot())):
         return denial
-    is_unchecked = scope.hooks.after_model and scope.state.reply and scope.state.reply_is_untouched
-    if is_unchecked and (denial := await turns.show_reply(scope)):
+    # The last process may have stopped after it stored a reply and before the hooks had seen it.
+    if run.hooks.after_model and state.reply and state.reply_is_untouched and (denial := await turns.check_reply(run)):
         return denial
-    attempts, room = Attempts(scope), scope.template.room(scope.pricer)
-    check_output = scope.output.problem if scope.output else None
+
+    recovery = Recovery(run)
     finish: Finish | None = None
     while not finish:
-        step = steps.next_step(scope.state, room, check_output)
+        output = run.prepared.output
+        step = steps.next_step(state, run.prepared.context_sizes, output.problem if output else None)
         if isinstance(step, Finish):
             finish = step
-        elif halt := scope.node.halted():
+        elif halt := run.node.halted():
             finish = halt
         elif isinstance(step, Ask):
-            finish = await turns.ask(scope, attempts, calls, step)
+            finish = await turns.ask(run, recovery, calls, step)
         elif isinstance(step, Compact):
-            finish = await summaries.compact(scope, attempts, step)
+            finish = await compaction.compact(run, recovery, step)
         else:
-            async with Renewal(scope):
-                finish = await calls.answer()
+            async with CacheRenewal(run):
+                finish = await calls.run_open_calls()
     return finish
 
 
-async def _until_halted(scope: Scope, calls: Calls) -> Finish:
-    """The deadline, a cancel and a halt of the tree all cut in wherever the run is waiting."""
-    state, journal, limit = scope.state, scope.journal, scope.state.limits.seconds
+async def _take_steps_until_halted(run: ActiveRun, prompt_is_checked: bool) -> Finish:
+    """The time limit, a cancel, or a halt of the whole tree interrupts the run wherever it is waiting."""
+    state = run.state
+    limit = state.limits.seconds
     if limit is not None and state.seconds >= limit:
         return steps.out_of_time(state)
-    halt, running = asyncio.timeout(None if limit is None else limit - state.seconds), True
+    calls = ToolCalls(run)
+    timeout = asyncio.timeout(None if limit is None else limit - state.seconds)
     event_loop = asyncio.get_running_loop()
+    is_running = True
 
-    def cut_in(finish: Finish | None = None) -> None:
+    def interrupt(finish: Finish | None = None) -> None:
         # Running out of money is no reason to leave the outcome of a write unknown.
-        for_money = finish and finish.reason in ("usd", "daily_usd")
-        if running and not halt.expired() and (not for_money or calls.can_be_cut_short):
-            halt.reschedule(0)
+        is_for_money = finish and finish.reason in ("usd", "daily_usd")
+        if is_running and not timeout.expired() and not (is_for_money and calls.may_be_writing):
+            timeout.reschedule(0)
 
-    unwatch = journal.watch(cut_in)
+    unwatch = run.journal.watch_for_cancel(interrupt)
     try:
-        with scope.node.listening(lambda finish: event_loop.call_soon_threadsafe(cut_in, finish)):
-            async with halt:
-                return await _steps(scope, calls)
+        with run.node.on_halt(lambda finish: event_loop.call_soon_threadsafe(interrupt, finish)):
+            async with timeout:
+                return await _take_steps(run, calls, prompt_is_checked)
     except TimeoutError:
-        if not halt.expired():
+        if not timeout.expired():
             raise
     finally:
-        running = False
+        is_running = False
         unwatch()
-        await calls.wind_down()
-    await journal.read_inbox()
-    return steps.cancelled(state) if state.cancelled else scope.node.halted() or steps.out_of_time(state)
-
-
-def account_for_crash(journal: Journal) -> None:
-    """A request that was in flight when its process died may have cost all that was set aside for it."""
-    if asked := journal.state.asked:
-        journal.record(
-            RequestFailed(at=asked.at, error="the process ended during the request", unconfirmed=asked.reserved)
-        )
-
-
-def reopen(journal: Journal, resumed: Resumed) -> None:
-    """Let a run that has just been claimed go on."""
-    state = journal.state
-    if (state.ended and state.ended.continued) or (state.started.withheld and not resumed.prompt):
-        raise Conflict(f"Run {journal.run_id} cannot be resumed. {advice(state.snapshot())}")
-    account_for_crash(journal)
-    if not state.cancelled:  # Else a cancel arrived just as the last holder let go, and still counts.
-        journal.record(resumed)
-
-
-def stop_clock(journal: Journal) -> None:
-    """For a run that is ended from outside. The time since its process died is not time that it ran."""
-    account_for_crash(journal)
-    if not journal.state.ended:
-        journal.record(replace(INTERRUPTED, at=journal.state.last_at))
-
-
-async def end(journal: Journal, finish: Finish) -> None:
-    now = time.time()
-    for call in journal.state.open_calls():
-        settled = call.decisions and call.decisions[-1].verdict == "settled"
-        if call.started_at and call.effect == "irreversible" and not call.needs and not settled:
-            journal.record(
-                Parked(
-                    at=now, call=call.id, needs="settlement", effect=call.effect, input=call.input, repeat=call.repeat
-                )
-            )
-    journal.record(
-        Ended(at=now, status=finish.status, reason=finish.reason, detail=finish.detail, continued=finish.continued)
-    )
-    await journal.commit(release=True)
+        await calls.stop()
+    await run.journal.read_inbox()
+    if state.cancelled:
+        return steps.cancelled(state)
+    return run.node.halted() or steps.out_of_time(state)

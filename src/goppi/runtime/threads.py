@@ -1,6 +1,7 @@
-"""Threads for blocking work. Only the operating system limits their number, and none holds up exit.
+"""Threads for blocking work, and calling the user's functions without blocking other runs.
 
-The standard pool has both faults: a few hung tools would starve every run, and then the process.
+The standard thread pool has a fixed size and is joined at exit. There, a few tools that hang would stop every run, and
+the process could not end. Here only the operating system limits the number of threads, and none delays the exit.
 """
 
 import asyncio
@@ -21,8 +22,9 @@ T = TypeVar("T")
 log = logging.getLogger("goppi")
 _IDLE_SECONDS = 30
 _PATIENCE_SECONDS = 5  # How long a job waits for a free thread when no new one can start.
-_LOOK_SECONDS = 0.05
-_FIRST_WARNING = 32  # The number of abandoned threads. Each later warning comes at twice as many.
+_RETRY_SECONDS = 0.05
+_FIRST_WARNING = 32  # Warn at so many abandoned threads, and again each time that their number doubles.
+_abandoned_tasks: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to its tasks.
 
 
 class NoThread(GoppiError):
@@ -62,7 +64,7 @@ class _Pool:
             self._is_full = False
         self._jobs.put(job)
 
-    def warn_of_a_pile(self, newest: object) -> None:
+    def warn_if_many_abandoned(self, newest: object) -> None:
         count = len(self.abandoned)
         if count <= 1:
             self._warn_at = _FIRST_WARNING
@@ -128,10 +130,10 @@ async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     try:
         value, error = await future
     except asyncio.CancelledError:
-        _pool.abandoned.add(key)  # Added before the check, since the job may end at any moment.
+        _pool.abandoned.add(key)  # The job may end at any moment, so the key is added before the check.
         if not is_running:
             _pool.abandoned.discard(key)
-        _pool.warn_of_a_pile(fn)
+        _pool.warn_if_many_abandoned(fn)
         raise
     if error:
         try:
@@ -142,12 +144,12 @@ async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 async def _submit_patiently(job: Callable[[], None]) -> None:
-    """At the thread limit, a burst of work only has to wait its turn. If no thread comes free, they are hung."""
-    for _ in range(int(_PATIENCE_SECONDS / _LOOK_SECONDS)):
+    """At the thread limit, a burst of work only has to wait a moment. If no thread becomes free, they all hang."""
+    for _ in range(int(_PATIENCE_SECONDS / _RETRY_SECONDS)):
         with suppress(NoThread):
             submit(job)
             return
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_RETRY_SECONDS)
     submit(job)
 
 
@@ -155,3 +157,38 @@ async def call_user(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     """Call a user's function, sync or async, without blocking other runs."""
     value = fn(*args, **kwargs) if is_async(fn) else await in_thread(fn, *args, **kwargs)
     return await value if inspect.isawaitable(value) else value
+
+
+async def call_with_timeout(
+    fn: Callable[..., Any], arguments: dict[str, Any], *, is_async: bool, seconds: float | None
+) -> tuple[Any, BaseException | None] | None:
+    """Returns the function's value and its error, or None after `seconds`.
+
+    The function runs in a task of its own, so the caller can go on even if the function ignores a cancellation.
+    """
+    loop = asyncio.get_running_loop()
+    ending: asyncio.Future[tuple[Any, BaseException | None] | None] = loop.create_future()
+
+    def end(result: tuple[Any, BaseException | None] | None) -> None:
+        if not ending.done():
+            ending.set_result(result)
+
+    async def run() -> None:
+        try:
+            value = fn(**arguments) if is_async else await in_thread(fn, **arguments)
+            end((await value if inspect.isawaitable(value) else value, None))
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # argparse raises SystemExit, and MCP clients raise CancelledError.
+            end((None, error))
+
+    task = loop.create_task(run())
+    timer = loop.call_later(seconds, end, None) if seconds else None
+    try:
+        return await ending
+    finally:
+        if timer:
+            timer.cancel()
+        if task.cancel():
+            _abandoned_tasks.add(task)
+            task.add_done_callback(_abandoned_tasks.discard)

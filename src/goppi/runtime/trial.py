@@ -1,17 +1,14 @@
-"""What an agent needs to know when it runs inside an eval, whichever tool or hook started it."""
+"""What an agent needs to know when it runs inside an eval, even if a tool or a hook has started it."""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from goppi.claude.transports.base import Transport
 from goppi.core.errors import SetupError
-
-if TYPE_CHECKING:
-    from goppi.runtime.opening import Engine
+from goppi.runtime.engine import Engine
 
 
 class TrialGuard(ABC):
@@ -28,11 +25,11 @@ class TrialGuard(ABC):
         self._names: dict[str, str] = {}
 
     @abstractmethod
-    def stubbed(self, engine: "Engine") -> "Engine":
+    def stubbed(self, engine: Engine) -> Engine:
         """The same agent, with tools that ask the case before they run."""
 
     def new_id(self, name: str) -> str:
-        """The id to store for one that the user's code chose, such as "daily", which a real run may have or need."""
+        """The id to store in place of one that the user's code chose, such as "daily". A real run may need that one."""
         return self.find(name) or self._names.setdefault(name, f"{self.run_id}.named.{name}")
 
     def find(self, run_id: str) -> str | None:
@@ -74,7 +71,7 @@ def in_trial(trial: TrialGuard | None) -> Iterator[None]:
 
 @contextmanager
 def only_an_eval() -> Iterator[None]:
-    """For a process that does nothing else, so that a run in a thread without the eval's context must be a stray."""
+    """Use this in a process that only runs an eval. A run in a thread without the eval's context is then refused."""
     _only_an_eval.set()
     try:
         yield

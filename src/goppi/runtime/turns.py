@@ -1,136 +1,145 @@
-"""One turn of the model."""
+"""One turn: asking the model, with the hooks and the log around that."""
 
 import logging
 import time
 from copy import deepcopy
-from functools import partial
 
-import msgspec
-
-from goppi.claude.prices import read_usage
-from goppi.claude.request import Quote
+from goppi.claude.prices import Bill, read_usage
 from goppi.claude.stream import Reader
 from goppi.core import events, steps
 from goppi.core.entries import Asked, Replied, Started, Usage
-from goppi.core.replies import is_from_code, judge, usable
+from goppi.core.replies import judge, usable
 from goppi.core.run import Turn, isolated
 from goppi.core.steps import Ask, Finish
-from goppi.runtime import hooks, misses, warming
-from goppi.runtime.attempts import BYTES_A_TOKEN, Attempts
-from goppi.runtime.calls import Calls
-from goppi.runtime.scope import Scope, log, tell
+from goppi.runtime import hooks, requests
+from goppi.runtime.active_run import ActiveRun
+from goppi.runtime.cache import misses, warmup
+from goppi.runtime.listener import tell
+from goppi.runtime.repairs import Repairer
+from goppi.runtime.requests import ModelRequest, Recovery
+from goppi.runtime.tool_calls import ToolCalls
+
+log = logging.getLogger("goppi")
 
 
-async def ask(scope: Scope, attempts: Attempts, calls: Calls, step: Ask) -> Finish | None:
-    """One attempt. After a failure that is worth another, it waits, and the loop asks again."""
-    state = scope.state
-    if step.redo:
-        scope.emit(events.Retry(len(state.turns), step.redo))
-    if scope.hooks.before_model:
-        await scope.journal.commit()
-        if reason := await hooks.guard(scope.hooks.before_model, scope.context(), isolated(scope.snapshot())):
+async def ask(run: ActiveRun, recovery: Recovery, calls: ToolCalls, step: Ask) -> Finish | None:
+    """Make one attempt. After a failure that is worth another attempt, this waits, and then the loop asks again."""
+    state = run.state
+    repairer = recovery.repairer
+    if run.hooks.before_model:
+        await run.journal.commit()
+        if reason := await hooks.guard(run.hooks.before_model, run.context(), isolated(run.snapshot())):
             return steps.denied(reason)
-    if unsendable := await attempts.repairing.prepare(step.note):
+    if unsendable := await repairer.prepare(step.note):
         return unsendable
-    if step.must_shrink and state.broken[-1].cause and not await attempts.repairing.shrink(step.note):
-        return steps.OUT_OF_ROOM
-    reader, cached, is_repaired = _reader(scope, calls, step), misses.expectation(state), bool(state.unproven_repairs)
-    with await warming.take_turn(scope, reader):
-        one_hour = scope.wants_one_hour()
-        quote = scope.template.quote(state, step.note, scope.pricer, summary=step.summary, one_hour=one_hour)
-        if not (max_tokens := await scope.node.purse.reserve(quote, step.max_tokens)):
-            return steps.out_of_turns(state) if step.summary else scope.node.out_of_money()
-        asked = Asked(
-            at=time.time(),
-            max_tokens=max_tokens,
-            reserved=quote.total(max_tokens),
-            note=step.note,
-            forbids_tools=step.summary,
-            one_hour=one_hour,
-            has_effects="mcp_servers" in scope.template.setup.fields,
-            is_last=scope.is_last and not scope.template.setup.tools,
-        )
-        failure = await attempts.make(asked, quote, reader, partial(_replied, scope, reader, asked, quote))
+    if step.must_shrink and state.failed_requests[-1].cause and not await repairer.shrink(step.note):
+        return steps.TOO_LONG
+
+    cached = misses.expectation(state)
+    reader = _reader(run, calls, step)
+    with await warmup.wait_for_first_request(run, reader):
+        request = TurnRequest(run, repairer, step, reader)
+        if not await requests.make(request):
+            return steps.out_of_turns(state) if step.is_summary else run.node.out_of_money()
     if not (state.reply and state.reply.verdict == "calls"):
         calls.drop_reads()
-    await scope.journal.commit()
-    if failure:
-        finish = await attempts.recover(failure)
-        return steps.out_of_turns(state) if finish and step.summary else finish
-    if not state.reply:
-        return None  # Cancelled before it was sent.
+    if finish := await recovery.after(request):
+        return steps.out_of_turns(state) if step.is_summary else finish
+    if not isinstance(request.end, Replied):
+        return None
 
     turn = state.turns[-1]
-    if not is_repaired and misses.is_suspect(scope, cached, asked):
-        as_sent = msgspec.structs.replace(asked, at=time.time() - turn.latency)  # The pacer may have held it.
-        await misses.explain(scope, cached, as_sent, reader.message)
-    scope.emit(events.TurnEnd(turn.number, turn.stop_reason, turn.usage, turn.cost, turn.latency))
+    if not request.repairs and misses.is_suspect(run, cached, request.start):
+        await misses.explain(run, cached, request.start, reader.message)
     if log.isEnabledFor(logging.INFO):
         _log_turn(state.started, turn)
-    if scope.hooks.after_model and (denial := await show_reply(scope)):
+    if run.hooks.after_model and (denial := await check_reply(run)):
         return denial
-    if max_tokens < step.max_tokens and turn.stop_reason == "max_tokens" and not step.summary:
-        return scope.node.out_of_money()  # Asking again could only have less room.
+    if request.max_tokens < step.max_tokens and turn.stop_reason == "max_tokens" and not step.is_summary:
+        return run.node.out_of_money()  # The cap cut this reply off, and it would leave even less for the next.
     return None
 
 
-async def show_reply(scope: Scope) -> Finish | None:
-    """Give the last turn to the `after_model` hooks."""
-    reason = await hooks.notify(scope.hooks.after_model, scope.context(), deepcopy(scope.state.turns[-1]))
+async def check_reply(run: ActiveRun) -> Finish | None:
+    """Give the last turn to the `after_model` hooks. Returns how the run ends if one of them denies it."""
+    reason = await hooks.notify(run.hooks.after_model, run.context(), deepcopy(run.state.turns[-1]))
     return steps.denied(reason) if reason else None
 
 
-def _reader(scope: Scope, calls: Calls, step: Ask) -> Reader:
-    turn, on_event = len(scope.state.turns) + 1, scope.on_event
-    calls.expect_reply(early=not step.summary)
+class TurnRequest(ModelRequest):
+    def __init__(self, run: ActiveRun, repairer: Repairer, step: Ask, reader: Reader) -> None:
+        self._step = step
+        self._one_hour = run.wants_one_hour()
+        quote = run.template.quote(
+            run.state, step.note, run.pricer, forbids_tools=step.is_summary, one_hour=self._one_hour
+        )
+        super().__init__(run, repairer, quote, step.max_tokens, reader)
+
+    def start_entry(self, reserved: float) -> Asked:
+        run = self.run
+        setup = run.template.setup
+        return Asked(
+            at=time.time(),
+            max_tokens=self.max_tokens,
+            reserved=reserved,
+            note=self._step.note,
+            forbids_tools=self._step.is_summary,
+            one_hour=self._one_hour,
+            first_party=run.transport.first_party,
+            platform=run.transport.platform.name,
+            has_effects="mcp_servers" in setup.fields,
+            is_last=run.is_last and not setup.tools,
+        )
+
+    def reply_entry(self, bill: Bill, seconds: float) -> Replied:
+        template = self.run.template
+        message = self.reader.message
+        stop_reason = message["stop_reason"]
+        details = message.get("stop_details")
+        content = usable(message["content"])
+        counted_twice = self._tokens_read_again(bill.usage) if template.has_server_tools else 0
+        return Replied(
+            at=time.time(),
+            verdict=judge(stop_reason, content, details, typed=template.setup.typed, summary=self._step.is_summary),
+            stop_reason=stop_reason,
+            content=content,
+            usage=bill.usage,
+            cost=bill.cost,
+            seconds=seconds,
+            context_tokens=bill.context_tokens - counted_twice,
+            model=message.get("model") or template.setup.model,
+            message_id=message.get("id"),
+            request_id=self.reader.headers.get("request-id"),
+            estimated=bill.estimated,
+            stop_details=details,
+            container=(message.get("container") or {}).get("id"),
+            malformed=self.reader.malformed,
+            split=bill.split,
+        )
+
+    def _tokens_read_again(self, total: Usage) -> int:
+        """After each server tool the model reads the conversation again. Without `iterations`, the usage is the sum."""
+        first = read_usage(self.reader.first_usage)
+        is_a_sum = first.prompt and not self.reader.message["usage"].get("iterations")
+        return max(0, total.cache_read - first.cache_read) if is_a_sum else 0
+
+
+def _reader(run: ActiveRun, calls: ToolCalls, step: Ask) -> Reader:
+    calls.expect_reply(may_call_tools=not step.is_summary)
+    on_event = run.on_event
     if on_event is None:
-        return Reader(on_call=calls.announced)
+        return Reader(on_call=calls.start_early)
+    run_id = run.journal.run_id
+    turn = len(run.state.turns) + 1
     return Reader(
-        lambda text: tell(on_event, events.Text(text, turn)),
-        lambda text: tell(on_event, events.Thinking(text, turn)),
-        calls.announced,
+        on_text=lambda text: tell(on_event, events.Text(run_id, text, turn)),
+        on_thinking=lambda text: tell(on_event, events.Thinking(run_id, text, turn)),
+        on_call=calls.start_early,
     )
-
-
-def _replied(scope: Scope, reader: Reader, asked: Asked, quote: Quote, seconds: float) -> Replied:
-    message, setup = reader.message, scope.template.setup
-    bill = scope.pricer.bill_reply(message)
-    is_free = bill.unbilled or any(map(is_from_code, message["content"]))
-    # A server that reports nothing is not free.
-    if guessed := not (bill.usage.prompt or bill.usage.output or is_free):
-        output = min(asked.max_tokens, reader.generated // BYTES_A_TOKEN)
-        bill = scope.pricer.bill({"input_tokens": quote.tokens, "output_tokens": output})
-    stop_reason, content, details = message["stop_reason"], usable(message["content"]), message.get("stop_details")
-    return Replied(
-        at=time.time(),
-        verdict=judge(stop_reason, content, details, typed=setup.typed, summary=asked.forbids_tools),
-        stop_reason=stop_reason,
-        content=content,
-        usage=bill.usage,
-        cost=bill.cost,
-        seconds=seconds,
-        context_tokens=bill.context_tokens
-        - (_read_again(reader, bill.usage) if scope.template.has_server_tools else 0),
-        model=message.get("model") or setup.model,
-        message_id=message.get("id"),
-        request_id=reader.headers.get("request-id"),
-        estimated=bill.estimated or guessed,
-        stop_details=details,
-        container=(message.get("container") or {}).get("id"),
-        malformed=reader.malformed,
-        split=bill.split,
-    )
-
-
-def _read_again(reader: Reader, total: Usage) -> int:
-    """After each server tool the model reads the conversation again, and without `iterations` the counts add up."""
-    first = read_usage(reader.first_usage)
-    is_a_sum = first.prompt and not reader.message["usage"].get("iterations")
-    return max(0, total.cache_read - first.cache_read) if is_a_sum else 0
 
 
 def _log_turn(started: Started, turn: Turn) -> None:
-    """Nothing that a user, the model or a tool wrote."""
+    """The log gets nothing that a user, the model or a tool wrote."""
     usage = turn.usage
     fields = {
         "run_id": started.run_id,

@@ -1,34 +1,30 @@
-"""All of a process's writing to one store, and its watch for cancels from elsewhere."""
+"""All of a process's writing of journals to one store."""
 
 import asyncio
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
 
-from goppi.core.errors import StoreError
 from goppi.runtime import threads
+from goppi.runtime.cancels import CancelPoller
 from goppi.store.base import Append, Store
 
-WATCH_SECONDS = 0.1
-_CROWD = 16  # Runs in progress; with fewer, their writes rarely meet.
-_GATHER_SECONDS = 0.001  # Nothing beside a model's reply, and it halves the commits of a crowd.
+_MANY_RUNS = 16  # With fewer runs in progress, two writes rarely come at the same moment.
+_GATHER_SECONDS = 0.001  # This is nothing beside a model's reply, and it halves the commits of many runs.
 _Waiting = tuple[Append, asyncio.Future[bool | Exception]]
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
-_choosing = threading.Lock()
+_writers_lock = threading.Lock()
 
 
 def writer_for(store: Store) -> "Writer":
-    with _choosing:
+    with _writers_lock:
         return _writers.setdefault(id(store), Writer(store))
 
 
 def _forget_writers() -> None:
-    """Their threads and their runs stayed in the parent."""
-    global _choosing
-    _choosing = threading.Lock()
+    """After a fork, the writers' threads and runs exist only in the parent process."""
+    global _writers_lock
+    _writers_lock = threading.Lock()
     _writers.clear()
 
 
@@ -37,43 +33,43 @@ if hasattr(os, "register_at_fork"):
 
 
 class Writer:
-    """A write that need not wait is made on the spot. The rest queue for a thread and share its commits.
+    """A write that need not wait for a lock or a disk is made at once. Others queue for a thread and share commits.
 
-    Among many runs, the writes that an event loop gathers in a moment share a commit too.
-    A run waits for each of its writes, so the queue never holds more than the runs in progress do.
+    With many runs, the writes that an event loop gathers in one moment also share a commit.
+    A run waits for each of its writes, so the queue is never longer than the number of runs in progress.
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.pid = os.getpid()  # A forked child needs a writer of its own.
+        self.pid = os.getpid()  # A forked process needs a writer of its own.
+        self.cancels = CancelPoller(store)
         self._lock = threading.Lock()
         self._queue: list[_Waiting] = []
         self._gathered: dict[asyncio.AbstractEventLoop, list[_Waiting]] = {}
         self._draining = False
-        self._watched: dict[str, Callable[[], object]] = {}
-        self._watching = False
 
     async def write(self, append: Append) -> bool:
-        """Whether a cancel waits. If the caller is cancelled the write still happens, before any later one."""
-        if self._watched and not self._watching:
-            self._start_watching()
+        """Returns whether a cancel is in the run's inbox.
+
+        If the caller is cancelled, the write still happens, and it happens before any later one.
+        """
         loop = asyncio.get_running_loop()
         gathered = self._gathered.get(loop)
-        if gathered is None and len(self._watched) >= _CROWD:
+        if gathered is None and len(self.cancels.watched) >= _MANY_RUNS:
             gathered = self._gathered[loop] = []
             loop.call_later(_GATHER_SECONDS, self._flush, loop)
         if gathered is None and (results := self._write_now([append])):
             result = results[0]
         else:
-            waiting = append, loop.create_future()
+            written: asyncio.Future[bool | Exception] = loop.create_future()
             if gathered is None:
-                self._enqueue([waiting])
+                self._enqueue([(append, written)])
             else:
-                gathered.append(waiting)
+                gathered.append((append, written))
             try:
-                result = await waiting[1]
+                result = await written
             except asyncio.CancelledError:
-                self._flush(loop)  # Before the run is let go, or its loop closes.
+                self._flush(loop)  # The write must not wait until the run is released or its loop has closed.
                 raise
         if isinstance(result, Exception):
             raise result
@@ -104,7 +100,7 @@ class Writer:
         try:
             threads.submit(self._drain)
         except threads.NoThread:
-            self._drain()  # It is better to hold up this event loop than to lose the result of a call.
+            self._drain()  # It is better to block this event loop than to lose the result of a call.
 
     def _drain(self) -> None:
         while True:
@@ -119,34 +115,3 @@ class Writer:
                 results = [error] * len(batch)
             for (_, future), result in zip(batch, results, strict=True):
                 threads.deliver(future, result)
-
-    def watch(self, run_id: str, on_cancel: Callable[[], object]) -> None:
-        """Call `on_cancel`, from another thread, while a cancel waits for this run."""
-        with self._lock:
-            self._watched[run_id] = on_cancel
-        self._start_watching()
-
-    def _start_watching(self) -> None:
-        """If no thread can start, each write tries again. Until then, a run sees a cancel at its own next write."""
-        with self._lock, suppress(threads.NoThread):
-            if not self._watching:
-                threads.submit(self._watch)
-                self._watching = True
-
-    def unwatch(self, run_id: str, on_cancel: Callable[[], object]) -> None:
-        with self._lock:
-            if self._watched.get(run_id) is on_cancel:
-                del self._watched[run_id]
-
-    def _watch(self) -> None:
-        while True:
-            time.sleep(WATCH_SECONDS)
-            with self._lock:
-                if not self._watched:
-                    self._watching = False
-                    return
-            with suppress(StoreError):  # The runs will meet a broken store for themselves.
-                for run_id in self.store.cancelled_runs():
-                    if on_cancel := self._watched.get(run_id):
-                        with suppress(RuntimeError):  # Its event loop has closed.
-                            on_cancel()

@@ -13,7 +13,7 @@ from itertools import islice
 from goppi.core.errors import SetupError, StoreError
 from goppi.core.steps import Finish
 from goppi.core.values import DAY
-from goppi.runtime.purse import Allowance
+from goppi.runtime.caps import SharedCap
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
 
@@ -23,13 +23,13 @@ _SLOWEST_REFRESH_SECONDS = 15
 _A_LARGE_REQUEST_USD = 0.1
 
 
-class DailyCap(Allowance):
+class DailyCap(SharedCap):
     def __init__(self, store: Store, usd: float) -> None:
         if isinstance(usd, bool) or not isinstance(usd, int | float) or not 0 < usd < math.inf:
             raise SetupError(f"The daily cap is {usd!r}; give a number of dollars above zero.")
         detail = f"the next request might pass the service's cap of ${usd:g} a day, which starts afresh at 00:00 UTC."
         super().__init__(usd, Finish("stopped", "daily_usd", detail))
-        self.usd, self._store, self._day = usd, store, -1
+        self._store, self._day = store, -1
         self.has_stopped_a_run = False
 
     @property

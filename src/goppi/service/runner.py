@@ -8,19 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from goppi.agent import Agent
+from goppi.agent import Agent, config_of
 from goppi.core import steps
 from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError, StoreError
 from goppi.core.events import Event
 from goppi.core.run import Run
 from goppi.core.state import INTERRUPTED
-from goppi.core.steps import Finish
-from goppi.runtime import loop
-from goppi.runtime.journal import open_journal
-from goppi.runtime.opening import Engine, Occasion
-from goppi.runtime.scope import current_scope
+from goppi.runtime import control
+from goppi.runtime.active_run import current_run
+from goppi.runtime.engine import AdvanceOptions, Engine
 from goppi.runtime.threads import in_thread
-from goppi.runtime.tree import Node
+from goppi.runtime.tree import TreeNode
 from goppi.service import served
 from goppi.service.budget import SMALL_BYTES, ByteBudget
 from goppi.service.courier import AnnouncingWriter, Courier
@@ -50,7 +48,7 @@ class Runner:
         self._max_active_bytes = max_active_bytes
         self.memory = ByteBudget(max_active_bytes)  # Of the journals of the runs that are being advanced.
         self.agents = _by_name(list(agents))
-        stores = {(store := agent._open().store).location: store for agent in self.agents.values()}
+        stores = {(store := config_of(agent).writer().store).location: store for agent in self.agents.values()}
         if len(stores) > 1:
             raise SetupError("The agents have different stores, and a service has one; give them all the same.")
         (self.store,) = stores.values()
@@ -60,7 +58,7 @@ class Runner:
         self.engines: dict[str, Engine] = {}
         self.courier: Courier | None = None
         self.endings: Counter[tuple[str, str]] = Counter()  # By agent and status.
-        self.nodes: dict[Broadcast, Node] = {}  # Of the runs that are being advanced.
+        self.nodes: dict[Broadcast, TreeNode] = {}  # Of the runs that are being advanced.
         self._webhook = webhook
         self._refreshing: asyncio.Task[None] | None = None
         self._winding_down = False
@@ -70,7 +68,7 @@ class Runner:
         self._winding_down = False
         self.memory = ByteBudget(self._max_active_bytes)  # It belongs to one event loop.
         for name, agent in self.agents.items():
-            self.engines[name] = replace((await agent._engine())[0], writer=self.writer)
+            self.engines[name] = replace((await config_of(agent).engine())[0], writer=self.writer)
         if self.cap:
             await self.cap.refresh()
             self._refreshing = asyncio.create_task(self.cap.keep_fresh())
@@ -131,35 +129,31 @@ class Runner:
         def on_event(event: Event) -> None:
             if event.type != "start":
                 broadcast.on_event(event)
-            elif scope := current_scope.get():
-                self.nodes[broadcast] = scope.node
+            elif active := current_run.get():
+                self.nodes[broadcast] = active.node
                 if self._winding_down:
-                    scope.node.halt = steps.CUT_OFF
+                    active.node.halt = steps.CUT_OFF
 
         run_id = stored.started.run_id
         if (attempts := served.fruitless_attempts(stored.entries)) >= MAX_FRUITLESS_ATTEMPTS:
-            return await self._fail(run_id, f"its process ended {attempts} times in a row at the same step.")
+            return await control.fail(
+                self.writer, run_id, f"its process ended {attempts} times in a row at the same step."
+            )
         try:
-            return await engine.take_up(stored, Occasion(on_event=on_event, unless_ended=True, allowance=self.cap))
+            return await engine.resume_stored(
+                stored, AdvanceOptions(on_event=on_event, unless_ended=True, shared_cap=self.cap)
+            )
         except (Conflict, StoreError):
             raise
         except Exception as error:
             log.exception("Run %s cannot go on", run_id)
             # The message of an error in the user's code may hold anything, and callers read this.
             is_ours = isinstance(error, GoppiError)
-            return await self._fail(run_id, str(error) if is_ours else f"its code raised {type(error).__name__}.")
+            return await control.fail(
+                self.writer, run_id, str(error) if is_ours else f"its code raised {type(error).__name__}."
+            )
         finally:
             self.nodes.pop(broadcast, None)
-
-    async def _fail(self, run_id: str, detail: str) -> Run[Any]:
-        async with open_journal(self.writer, run_id) as journal:
-            await journal.claim()
-            if (state := journal.state).can_be_cancelled:
-                loop.account_for_crash(journal)
-                await loop.end(
-                    journal, steps.cancelled(state) if state.cancelled else Finish("failed", "error", detail)
-                )
-            return state.snapshot()
 
 
 def _by_name(agents: list[Agent[Any]]) -> dict[str, Agent[Any]]:

@@ -15,9 +15,9 @@ from goppi.core.errors import Conflict, NotFound, SetupError
 from goppi.core.limits import Limits
 from goppi.core.run import Run, advice, can_be_resumed
 from goppi.core.values import Json
-from goppi.runtime import control, loop
+from goppi.runtime import control
+from goppi.runtime.engine import AdvanceOptions, Engine, StartOptions
 from goppi.runtime.journal import open_journal
-from goppi.runtime.opening import Engine, Occasion, Task
 from goppi.runtime.threads import in_thread
 from goppi.service import served
 from goppi.service.access import Caller
@@ -38,8 +38,14 @@ async def start(service: Service, caller: Caller, agent: str, body: NewRun, key:
     if not engine.hooks.before_run:  # Those hooks see the prompt now, before it is stored, and may need the deps.
         engine = replace(engine, make_deps=None)  # Whoever advances the run makes them, and fails it if that raises.
     run_id, context = served.new_id(caller.name, key), body.context if body.context and body.context.strip() else None
-    task = Task(prompt_blocks(msgspec.to_builtins(body.prompt)), run_id, body.after, context, caller.name)
-    occasion = Occasion(limits=_no_higher(body.limits, engine.limits), only_store=True)
+    task = StartOptions(
+        prompt=prompt_blocks(msgspec.to_builtins(body.prompt)),
+        run_id=run_id,
+        after=body.after,
+        context=context,
+        owner=caller.name,
+    )
+    occasion = AdvanceOptions(limits=_no_higher(body.limits, engine.limits), only_store=True)
     if key is not None and await _exists(service, run_id):  # A repeat gets its answer even when the queue is full.
         return await _repeat(service, engine, task, occasion)
     with service.admitting():
@@ -120,7 +126,7 @@ async def _reopen(service: Service, caller: Caller, run_id: str, limits: Json) -
         # Looked at while we hold the run, so that no cancel can slip in before the entry that would undo it.
         if not caller.may("admin") and await service.read(_cancellers, service.store, run_id) - {caller.name}:
             raise HTTPException(403, f"Run {run_id} was cancelled by someone else; only an admin can resume it.")
-        loop.reopen(journal, Resumed(at=time.time(), limits=limits))
+        journal.resume(Resumed(at=time.time(), limits=limits))
         await journal.commit(durable=True, release=True)
 
 
@@ -131,7 +137,7 @@ def _cancellers(store: Store, run_id: str) -> set[str]:
     return {entry.by for entry in since if isinstance(entry, Cancelled) and not entry.child}
 
 
-async def _repeat(service: Service, engine: Engine, task: Task, occasion: Occasion) -> Accepted:
+async def _repeat(service: Service, engine: Engine, task: StartOptions, occasion: AdvanceOptions) -> Accepted:
     assert task.run_id
     first = await service.read(started_of, service.store, task.run_id)
     # Checked here, since the engine would start the task if the first run were pruned at this moment.

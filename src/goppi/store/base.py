@@ -75,7 +75,7 @@ class Spend(Struct, frozen=True, kw_only=True):
     saved: float
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Append:
     """One atomic addition to a journal.
 

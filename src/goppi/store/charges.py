@@ -61,7 +61,7 @@ def charges(state: State) -> list[Charge]:
 
     found = [whole(entry, COMPACTION, entry.split.saved) for entry in state.compactions]
     found += [whole(entry, RENEWALS, -entry.cost) for entry in state.renewals]
-    found += [whole(entry, BROKEN, 0) for entry in state.broken if entry.usage != Usage()]
+    found += [whole(entry, BROKEN, 0) for entry in state.failed_requests if entry.usage != Usage()]
     prompt = _Prompt(state)
     for (day, model), group in groupby(state.turns, lambda turn: (turn.at // DAY, turn.model)):
         turns = list(group)

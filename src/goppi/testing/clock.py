@@ -139,7 +139,7 @@ class Clock:
         return alarm
 
     def _tracked(self, job: Callable[[], None]) -> Callable[[], None]:
-        if getattr(job, "__name__", "") == "_watch":  # The watch for cancels lasts as long as any run.
+        if getattr(job, "__name__", "") == "_poll":  # The poller for cancels lasts as long as any run.
             return job
         self._working.add(token := object())
 

@@ -1,7 +1,7 @@
-"""Blocking calls, and iterators of events, on top of the one async loop.
+"""Blocking calls, and iterators of events, on top of the async engine.
 
 Blocking calls share an event loop on a thread of its own. So they work where a loop is running
-already, as in a notebook, and connections and async tools' clients last from one call to the next.
+already, as in a notebook. Connections, and the clients of async tools, also last from one call to the next.
 """
 
 import asyncio
@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
 from goppi.core.run import resume_command
-from goppi.runtime.scope import OnEvent, check_listener, tell
+from goppi.runtime.listener import OnEvent, check_listener, tell
 from goppi.runtime.threads import NoThread, deliver, start_thread
 
 T = TypeVar("T")
 Job = Callable[[OnEvent], Coroutine[Any, Any, T]]
-_WIND_DOWN_SECONDS = 10
+_SECONDS_TO_STOP = 10  # An interrupted job gets so long to store its end.
 
 
 class _Background:
@@ -62,7 +62,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Running:
-    """A coroutine on the background loop. Leaving the block early interrupts it and lets it wind down."""
+    """A coroutine on the background loop. Leaving the block early interrupts it, and waits for it to stop."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self.future: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -89,11 +89,16 @@ class _Running:
     def __exit__(self, *_: object) -> None:
         if not self.future.done() and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(lambda: self._task.cancel())
-            concurrent.futures.wait([self.future], _WIND_DOWN_SECONDS)
+            concurrent.futures.wait([self.future], _SECONDS_TO_STOP)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
     return asyncio.run_coroutine_threadsafe(coroutine, _background.loop(to_block_on=False))
+
+
+async def in_background(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await a coroutine that runs on the background loop. It finishes even if the caller is cancelled."""
+    return await asyncio.shield(asyncio.wrap_future(submit(coroutine)))
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -103,7 +108,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def feed(items: Any, job: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
-    """An iterator is read in the caller's thread, as the job asks: a database cursor works in no other."""
+    """If `items` is an iterator, it is read in the caller's thread, because a database cursor works only there."""
     if not isinstance(items, Iterator):
         return wait_for(job(items))
     wanted: SimpleQueue[asyncio.Future[Any] | None] = SimpleQueue()
@@ -160,7 +165,7 @@ def _until_done(queue: "SimpleQueue[Event | None]", future: "concurrent.futures.
 
 
 def iterate(job: Job[T]) -> Generator[Event, None, T]:
-    """The job's events, in the caller's thread. A slow reader does not hold the run up."""
+    """The job's events, in the caller's thread. A slow reader does not delay the run."""
     queue: SimpleQueue[Event | None] = SimpleQueue()
     with _Running(job(queue.put)) as future:
         yield from _until_done(queue, future)

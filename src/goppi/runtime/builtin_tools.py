@@ -5,7 +5,7 @@ from typing import Any
 
 from goppi.claude.request import Template
 from goppi.core.values import Json
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
 from goppi.runtime.threads import in_thread
 from goppi.tools import large_results
 from goppi.tools.context import ToolError
@@ -15,7 +15,7 @@ _HITS = 5
 
 
 class BuiltIn(Tool[..., Any]):
-    """Hooks do not see it: it gives only what they have already let through, or the agent's own definitions."""
+    """Hooks do not see such a tool. It gives only what they have already passed, or the agent's own definitions."""
 
     hooked = False
 
@@ -31,16 +31,17 @@ async def read_stored_result(handle: str, search: str = "", offset: int = 0) -> 
         search: Literal text to find. Without it you get a page.
         offset: The character to start from.
     """
-    scope = current_scope.get()
-    assert scope
-    known = [digest for digest in scope.state.stored if digest[: large_results.HANDLE_LENGTH] == handle.strip()]
+    run = current_run.get()
+    assert run
+    known = [digest for digest in run.state.stored if digest[: large_results.HANDLE_LENGTH] == handle.strip()]
     if not known:
         raise ToolError("No result of this conversation has that handle.")
 
     def read() -> str:
-        digest, text = scope.last_stored_result
+        digest, text = run.last_stored_result
         if digest != known[0]:
-            scope.last_stored_result = known[0], (text := scope.journal.store.blob(known[0]).decode())
+            text = run.journal.store.blob(known[0]).decode()
+            run.last_stored_result = known[0], text
         return large_results.search(text, search, offset) if search.strip() else large_results.page(text, offset)
 
     return await in_thread(read)
@@ -52,10 +53,10 @@ async def search_tools(query: str) -> list[Json] | str:
     Args:
         query: A tool's name, or a few words for what it should do, in the language of the tools' descriptions.
     """
-    scope = current_scope.get()
-    assert scope
-    names = await in_thread(lambda: _index(scope.template).search(query, _HITS))
-    found = [{"type": "tool_reference", "tool_name": name} for name in names if name in scope.tools]
+    run = current_run.get()
+    assert run
+    names = await in_thread(lambda: _index(run.template).search(query, _HITS))
+    found = [{"type": "tool_reference", "tool_name": name} for name in names if name in run.tools]
     return found or "No tool matches. Try other words, or another language."
 
 

@@ -15,12 +15,12 @@ from goppi.core.entries import Asked, CacheMissed, Setup, decode_setup
 from goppi.core.errors import NotFound
 from goppi.core.state import State
 from goppi.core.values import Json, encode, unmarked
-from goppi.runtime.scope import Scope
+from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.threads import in_thread
 from goppi.store.trees import started_of
 
 log = logging.getLogger("goppi")
-_AROUND = 40
+_AROUND = 40  # The characters to show on each side of a change.
 _DIAGNOSES = {
     "model_changed": "the API says that the model changed",
     "system_changed": "the API says that the system prompt changed",
@@ -33,30 +33,34 @@ _DIGIT = re.compile(r"\d")
 
 @dataclass(slots=True)
 class _Seen:
-    """Of one agent with one store, in this process."""
+    """What this process remembers about one agent with one store."""
 
-    digests: set[str] = field(default_factory=set)
-    last: tuple[Setup, float] | None = None  # And when a run last began with it.
-    warned: set[str] = field(default_factory=set)
+    digests: set[str] = field(default_factory=set)  # The setups with which its runs have started.
+    last: tuple[Setup, float] | None = None  # The newest setup, and when a run last started with it.
+    warned: set[str] = field(default_factory=set)  # The kinds of cause that have been logged.
 
 
 _seen: defaultdict[tuple[str, str], _Seen] = defaultdict(_Seen)
 
 
-class Expectation(Struct, frozen=True):
+class Expectation(Struct, frozen=True, kw_only=True):
+    """What was in the cache before a request."""
+
     tokens: int
     used_at: float
     lifetime: int
 
 
 def expectation(state: State) -> Expectation:
-    return Expectation(state.cache.tokens, state.cache.used_at, state.cache.lifetime)
+    return Expectation(tokens=state.cache.tokens, used_at=state.cache.used_at, lifetime=state.cache.lifetime)
 
 
-def is_suspect(scope: Scope, cached: Expectation, asked: Asked) -> bool:
-    state, template = scope.state, scope.template
+def is_suspect(run: ActiveRun, cached: Expectation, asked: Asked) -> bool:
+    """Whether the last turn may have missed the cache. This is quick, and `explain` then looks more closely."""
+    state = run.state
+    template = run.template
     if len(state.turns) == 1 and template.setup.markers:
-        seen = _seen_of(scope)
+        seen = _seen_of(run)
         if not cached.tokens and template.digest not in seen.digests:
             return True
         seen.last = template.setup, asked.at
@@ -66,17 +70,19 @@ def is_suspect(scope: Scope, cached: Expectation, asked: Asked) -> bool:
     return usage.cache_read < least and usage.prompt > 0 and not asked.forbids_tools
 
 
-async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json) -> None:
-    idle, usage = asked.at - cached.used_at, scope.state.turns[-1].usage
+async def explain(run: ActiveRun, cached: Expectation, asked: Asked, message: Json) -> None:
+    """Record the cause of the miss. If the user can do something about it, also log it once."""
+    idle = asked.at - cached.used_at
+    usage = run.state.turns[-1].usage
     if not cached.tokens:
-        cause = await _since_previous_run(scope, asked)
+        cause = await _since_previous_run(run, asked)
     elif idle > cached.lifetime:
-        scope.journal.record(
+        run.journal.record(
             CacheMissed(at=time.time(), cause=f"the entry expired during a wait of {idle / 60:.0f} minutes")
         )
         return
-    elif _was_edited(scope.state, message):
-        scope.journal.record(
+    elif _was_edited(run.state, message):
+        run.journal.record(
             CacheMissed(at=time.time(), cause="the API edited the conversation, as context_management asks")
         )
         return
@@ -86,11 +92,13 @@ async def explain(scope: Scope, cached: Expectation, asked: Asked, message: Json
     if not cause:
         return
     if cached.tokens or usage.cache_write:
-        scope.journal.record(CacheMissed(at=time.time(), cause=cause))
-    if scope.transport.has_cache and (kind := cause.partition(":")[0]) not in (warned := _seen_of(scope).warned):
+        run.journal.record(CacheMissed(at=time.time(), cause=cause))
+    kind = cause.partition(":")[0]
+    warned = _seen_of(run).warned
+    if run.transport.has_cache and kind not in warned:
         warned.add(kind)
         advice = ". Put changing text in context=" if cause.startswith("system") else ""
-        log.warning("Cache miss in agent %r: %s%s", scope.state.started.agent, cause, advice)
+        log.warning("Cache miss in agent %r: %s%s", run.state.started.agent, cause, advice)
 
 
 def _was_edited(state: State, message: Json) -> bool:
@@ -99,43 +107,51 @@ def _was_edited(state: State, message: Json) -> bool:
     return bool(cleared) or any(block["type"] == "compaction" for block in blocks)
 
 
-def _seen_of(scope: Scope) -> _Seen:
+def _seen_of(run: ActiveRun) -> _Seen:
     if len(_seen) > _MOST_REMEMBERED:
         _seen.clear()
-    return _seen[scope.journal.store.location, scope.state.started.agent]
+    return _seen[run.journal.store.location, run.state.started.agent]
 
 
-async def _since_previous_run(scope: Scope, asked: Asked) -> str | None:
-    seen, setup, usage = _seen_of(scope), scope.template.setup, scope.state.turns[-1].usage
+async def _since_previous_run(run: ActiveRun, asked: Asked) -> str | None:
+    """How the setup differs from that of the agent's previous run, if that run's cache would still be alive."""
+    seen = _seen_of(run)
+    setup = run.template.setup
+    usage = run.state.turns[-1].usage
     if len(seen.digests) > _MOST_REMEMBERED:
         seen.digests.clear()
-    seen.digests.add(scope.template.digest)
-    previous, seen.last = seen.last, (setup, asked.at)
+    seen.digests.add(run.template.digest)
+    previous = seen.last
+    seen.last = setup, asked.at
     if usage.cache_read and not any("cache_control" in tool for tool in setup.tools):
-        return None  # It read the system prompt.
-    if previous is None or asked.at - previous[1] > scope.state.cache.lifetime:  # That run may have been a long one.
-        previous = await in_thread(_previous_in_store, scope)
-    if previous is None or asked.at - previous[1] > scope.state.cache.lifetime:
+        return None  # The system prompt was read from the cache.
+    # The previous run may have gone on for long after its start, which only the store knows.
+    if previous is None or asked.at - previous[1] > run.state.cache.lifetime:
+        previous = await in_thread(_previous_in_store, run)
+    if previous is None or asked.at - previous[1] > run.state.cache.lifetime:
         return None
-    # A prompt too short to cache has lost nothing yet: a clock in it is worth a word, and an edit is not.
+    # A prompt that is too short to cache has lost nothing yet. So warn only about a changing number, such as a time.
     return difference(previous[0], setup, only_numbers=not usage.cache_write)
 
 
-def _previous_in_store(scope: Scope) -> tuple[Setup, float] | None:
-    store, started = scope.journal.store, scope.state.started
+def _previous_in_store(run: ActiveRun) -> tuple[Setup, float] | None:
+    store = run.journal.store
+    started = run.state.started
     with suppress(NotFound):
-        for run in itertools.islice(store.runs(agent=started.agent, children=True), 50):
-            if run.id != started.run_id and run.turns and run.started_at <= started.at:
-                if started.at - run.updated_at > scope.state.cache.lifetime:
+        for other in itertools.islice(store.runs(agent=started.agent, children=True), 50):
+            if other.id != started.run_id and other.turns and other.started_at <= started.at:
+                if started.at - other.updated_at > run.state.cache.lifetime:
                     return None
-                return decode_setup(store.blob(started_of(store, run.id).setup)), run.updated_at
+                return decode_setup(store.blob(started_of(store, other.id).setup)), other.updated_at
     return None
 
 
 def difference(old: Setup, new: Setup, *, only_numbers: bool) -> str | None:
-    """Only a small one. Agents that share a name and little else were never going to share a cache entry."""
-    old_tools, new_tools = _loaded_tools(old), _loaded_tools(new)
-    old_system, new_system = _system_text(old), _system_text(new)
+    """Describes a small difference only. Two agents that have little but a name in common share no cache anyway."""
+    old_tools = _loaded_tools(old)
+    new_tools = _loaded_tools(new)
+    old_system = _system_text(old)
+    new_system = _system_text(new)
     if old.model != new.model:
         return None
     if changed := sorted(old_tools.keys() ^ new_tools.keys()):
@@ -172,5 +188,6 @@ def _where(old: str, new: str, only_numbers: bool) -> str | None:
     if not alike:
         return None
     at = next((at for at, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), min(len(old), len(new)))
-    before, after = new[max(0, at - _AROUND) : at].rpartition("\n")[2], new[at : at + _AROUND].partition("\n")[0]
+    before = new[max(0, at - _AROUND) : at].rpartition("\n")[2]
+    after = new[at : at + _AROUND].partition("\n")[0]
     return "".join(c if c.isprintable() else " " for c in before + after).strip() or "a line break"

@@ -1,4 +1,4 @@
-"""Plain Python whose agent runs and steps share one trace and one cap, and are skipped once they have finished."""
+"""A workflow is plain Python. Its runs and steps share one trace and one cap, and finished ones are skipped."""
 
 import asyncio
 import concurrent.futures
@@ -17,12 +17,12 @@ from goppi.core.errors import Conflict, SetupError
 from goppi.core.limits import Limits, check_limits
 from goppi.core.run import Run, check_id
 from goppi.core.values import decode, encode, well_formed
-from goppi.runtime import blocking
-from goppi.runtime.groups import Group, busy, in_background, open_group
-from goppi.runtime.matching import as_input, as_json
-from goppi.runtime.owners import current_owner
+from goppi.runtime import sync
+from goppi.runtime.active_run import current_owner
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.trial import current_trial
+from goppi.runtime.workflows.groups import Group, busy, open_group
+from goppi.runtime.workflows.keys import as_input, as_json
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run
@@ -35,8 +35,8 @@ def current_workflow() -> "Workflow | None":
     return flow if flow and flow._active else None  # A task may outlive the block that made it.
 
 
-def refuse_stragglers() -> None:
-    """Such as the other branches of an `asyncio.gather` that has raised."""
+def check_workflow_is_open() -> None:
+    """A task can outlive its workflow, as the other branches of an `asyncio.gather` do when one of them raises."""
     if (flow := _current.get()) and not flow._active:
         raise Conflict(
             f"The workflow {flow.id} has ended, and a run that its task began now would be outside its cap. "
@@ -50,8 +50,11 @@ class Workflow:
     def __init__(self, id: str, *, limits: Limits | None = None, store: str | os.PathLike[str] | None = None) -> None:
         check_id(id)
         check_limits(limits)
-        self.id, self._limits, self._store = id, limits or Limits(), store
-        self._lock, self._stack = threading.Lock(), AsyncExitStack()
+        self.id = id
+        self._limits = limits or Limits()
+        self._store = store
+        self._lock = threading.Lock()
+        self._stack = AsyncExitStack()
         self._opened: concurrent.futures.Future[Group] | None = None
         self._group: Group | None = None
         self._active = False
@@ -61,15 +64,18 @@ class Workflow:
             raise SetupError(f"The workflow {self.id} is open already")
         trial = current_trial()
         if trial:
-            refuse_stragglers()  # A workflow that is opened after its trial has ended would go into the real store.
+            check_workflow_is_open()  # If its trial has ended, the workflow would go into the real store.
         self._stored_id = trial.new_id(self.id) if trial else self.id
-        self._outer, self._opened, self._active = current_workflow(), None, True
-        self._context, self._token = copy_context(), _current.set(self)
+        self._outer = current_workflow()
+        self._opened = None
+        self._active = True
+        self._context = copy_context()
+        self._token = _current.set(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._leave(error)
-        blocking.wait_for(self._close(error))
+        sync.wait_for(self._close(error))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -78,26 +84,28 @@ class Workflow:
         self._leave(error)
         try:
             if self._group and isinstance(error, Exception | None):
-                # What other tasks have begun is paid for, and may have effects: let it finish and be recorded.
+                # Runs that other tasks have started cost money and may have effects, so let them finish.
                 await self._group.idle()
         finally:
-            await in_background(self._close(error))
+            await sync.in_background(self._close(error))
 
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`fn(*args, **kwargs)` in its JSON form, or what it gave when the workflow last got this far."""
+        """Returns `fn(*args, **kwargs)` as JSON data. If the workflow has made this step before, `fn` is not called."""
         if inspect.iscoroutinefunction(fn):
-            return blocking.wait_for(self.astep(name, fn, *args, **kwargs))
-        group, key, began = *blocking.wait_for(self._find(name, args, kwargs)), time.monotonic()
+            return sync.wait_for(self.astep(name, fn, *args, **kwargs))
+        group, key = sync.wait_for(self._find(name, args, kwargs))
+        began = time.monotonic()
         if done := group.node.journal.state.steps.get(key):
             return decode(encode(done.value))
-        with self._performing(group, key):
-            return blocking.wait_for(self._record(group, key, name, fn(*args, **kwargs), began))
+        with self._running_step(group, key):
+            return sync.wait_for(self._record(group, key, name, fn(*args, **kwargs), began))
 
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        group, key, began = *await self._find(name, args, kwargs), time.monotonic()
+        group, key = await self._find(name, args, kwargs)
+        began = time.monotonic()
         if done := group.node.journal.state.steps.get(key):
             return decode(encode(done.value))
-        with self._performing(group, key):
+        with self._running_step(group, key):
             return await self._record(group, key, name, await call_user(fn, *args, **kwargs), began)
 
     @property
@@ -112,9 +120,9 @@ class Workflow:
         return self.run.cost if self._opened else 0
 
     async def group(self, default: Callable[[], Writer]) -> Group:
-        """Opened on first use, so that a workflow with no `store=` can take that of its first agent."""
+        """The group is opened on first use, so that a workflow with no `store=` can use its first agent's store."""
         with self._lock:
-            self._opened = opened = self._opened or self._context.run(blocking.submit, self._open(default))
+            self._opened = opened = self._opened or self._context.run(sync.submit, self._open(default))
         return opened.result() if opened.done() else await asyncio.shield(asyncio.wrap_future(opened))
 
     async def _open(self, default: Callable[[], Writer]) -> Group:
@@ -123,15 +131,17 @@ class Workflow:
         writer = outer.writer if outer else await in_thread(choose)
         parent = outer.node if outer else None
         owner = current_owner() or (outer.owner if outer else None)
-        opening = open_group(writer, self._stored_id, "workflow", "workflow", self._limits, parent, owner)
+        opening = open_group(
+            writer, self._stored_id, kind="workflow", name="workflow", limits=self._limits, parent=parent, owner=owner
+        )
         self._stack.enter_context(busy(outer))
         self._group = await self._stack.enter_async_context(opening)
         return self._group
 
     @contextmanager
-    def _performing(self, group: Group, key: str) -> Iterator[None]:
+    def _running_step(self, group: Group, key: str) -> Iterator[None]:
         group.raise_if_halted()
-        outer = _current.set(_current.get() or self)  # A thread that the user started has none.
+        outer = _current.set(_current.get() or self)  # A thread that the user started has no current workflow.
         try:
             with group.busy(), group.keys.within(key):
                 yield
@@ -161,7 +171,7 @@ class Workflow:
     async def _record(self, group: Group, key: str, name: str, value: Any, began: float) -> Any:
         value = as_json(value, f"The step {name!r} ran, but its result")
         seconds = round(time.monotonic() - began, 4)
-        await group.node.tell(
+        await group.node.record(
             StepFinished(at=time.time(), key=key, name=well_formed(name), value=value, seconds=seconds), durable=True
         )
         return decode(encode(value))

@@ -11,7 +11,7 @@ from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import decode, digest, well_formed
-from goppi.runtime.scope import current_scope
+from goppi.runtime.active_run import current_run
 
 _step: "ContextVar[tuple[Keys, str] | None]" = ContextVar("goppi_step", default=None)
 
@@ -20,13 +20,15 @@ class Keys:
     """A key is the same for the same input when the group runs again. Equal inputs are told apart by their order."""
 
     def __init__(self, run_id: str) -> None:
-        self._run_id, self._scope = run_id, current_scope.get()
+        self._run_id = run_id
+        self._outer_run = current_run.get()  # The run whose tool has opened the group, if there is one.
         self._occurrences: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def next(self, *input: object) -> str:
-        if (scope := current_scope.get()) and scope is not self._scope:
-            # What a run's tool starts is no step: a resumed run makes only some of its calls again, in another order.
+        if (run := current_run.get()) and run is not self._outer_run:
+            # A tool of one of the group's runs is calling. What it starts is never matched, because a resumed run
+            # makes only some of its calls again, and in another order.
             return os.urandom(8).hex()
         keys, step = _step.get() or (None, None)
         same = digest([step, input] if keys is self else input)
@@ -39,7 +41,7 @@ class Keys:
 
     @contextmanager
     def within(self, step: str) -> Iterator[None]:
-        """What a step starts is counted apart, since none of it is reached once the step is skipped."""
+        """Runs and steps inside a step are counted separately, because a skipped step reaches none of them."""
         outer = _step.set((self, step))
         try:
             yield
@@ -57,22 +59,22 @@ def as_json(value: Any, what: str) -> Any:
 
 
 def as_input(arguments: Any, what: str) -> Any:
-    """As JSON that is the same in every process, which the order of a set is not."""
+    """The arguments as JSON that is the same in every process. Sets are sorted, because their order differs."""
     from pydantic import BaseModel
 
-    def steady(value: Any) -> Any:
+    def stable(value: Any) -> Any:
         if isinstance(value, Iterator):
             raise SetupError(f"{what} include a {type(value).__name__}, which would be used up; give a list or a path.")
         if isinstance(value, bytes):
             return digest(value)
         if isinstance(value, BaseModel):
-            return steady(value.model_dump())
+            return stable(value.model_dump())
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return {field.name: steady(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            return {field.name: stable(getattr(value, field.name)) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping):
-            return {key: steady(item) for key, item in value.items()}
+            return {key: stable(item) for key, item in value.items()}
         if isinstance(value, Set):
-            return sorted((as_json(steady(item), what) for item in value), key=digest)
-        return [steady(item) for item in value] if isinstance(value, list | tuple) else value
+            return sorted((as_json(stable(item), what) for item in value), key=digest)
+        return [stable(item) for item in value] if isinstance(value, list | tuple) else value
 
-    return as_json(steady(arguments), what)
+    return as_json(stable(arguments), what)

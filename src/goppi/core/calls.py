@@ -1,0 +1,204 @@
+"""The rules for tool calls: which call goes next, whether it may run, and what an interrupted call becomes.
+
+A call moves through these phases, and only an entry of the journal moves it:
+
+    new                  -> awaiting_approval, started, delegated or finished
+    awaiting_approval    -> approved or decided
+    approved             -> started, delegated, finished, or awaiting_approval if it has become a repeat
+    started              -> finished, or awaiting_settlement if its outcome is unknown
+    awaiting_settlement  -> decided, finished, or started if it is safe to repeat
+    decided, delegated   -> finished
+
+A read never has the phase `started`, because nothing is recorded before it runs.
+"""
+
+from collections.abc import Callable, Collection, Container
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from goppi.core import notes
+from goppi.core.entries import Need, Outcome
+from goppi.core.run import Call
+from goppi.core.state import State, call_key
+from goppi.core.values import Content, Effect, Json, describe
+
+_QUOTED_CHARACTERS = 2_000  # The model has the whole result in its history already.
+
+
+# Which call goes next.
+
+
+class CallKind(NamedTuple):
+    """What the order of calls needs to know about a call's tool."""
+
+    is_read: bool
+    is_subagent: bool
+    may_need_approval: bool
+
+    @property
+    def is_plain_read(self) -> bool:
+        """Such a call never waits for a person, so it can start before the calls in front of it have ended."""
+        return self.is_read and not self.is_subagent and not self.may_need_approval
+
+
+class StartReads(Struct, frozen=True):
+    """Start these calls, and go on without waiting for them."""
+
+    calls: list[Call]
+
+
+class RunInOrder(Struct, frozen=True):
+    """Find out whether this call may run. No later call starts before that is known."""
+
+    call: Call
+
+
+class WaitForRunning(Struct, frozen=True):
+    """Wait until all the running calls have ended."""
+
+
+def next_call(
+    state: State, running: Collection[str], kind_of: Callable[[Call], CallKind]
+) -> StartReads | RunInOrder | WaitForRunning | None:
+    """None if every open call is running. `running` has the ids of the reads and subagents that are in progress.
+
+    Reads run side by side, and so do subagents. Any other call runs alone, in the order of the reply.
+    """
+    reads: list[Call] = []
+    for call in state.unfinished_calls.values():
+        if call.id in running:
+            continue
+        kind = kind_of(call)
+        is_plain_read = kind.is_plain_read and call.phase == "new"
+        if reads and not is_plain_read:
+            break
+        if not reads and running and _must_wait(state, call, kind, running, kind_of):
+            return WaitForRunning()
+        if not is_plain_read:
+            return RunInOrder(call)
+        reads.append(call)
+    return StartReads(reads) if reads else None
+
+
+def _must_wait(
+    state: State, call: Call, kind: CallKind, running: Collection[str], kind_of: Callable[[Call], CallKind]
+) -> bool:
+    if not kind.is_read and not kind.is_subagent:
+        return True
+    others = [other for other in map(state.calls.get, running) if other]
+    if kind.is_subagent:
+        # The duplicate guard must see the result of an identical call before it judges this one.
+        others = [other for other in others if other.name == call.name and other.input == call.input]
+    return any(not kind_of(other).is_read for other in others)
+
+
+# Whether a call may run.
+
+
+class Execute(Struct, frozen=True):
+    """The call may run."""
+
+    idempotency_key: str | None = None  # Set if the call repeats an interrupted one, whose key it must use.
+
+
+class Result(Struct, frozen=True):
+    """What the model gets for a call, before it is recorded."""
+
+    outcome: Outcome
+    content: Content
+    input: Json | None = None  # The arguments after the hooks. None if they are those of the call.
+    seconds: float = 0
+    began: float = 0
+    whole: tuple[str, bytes] | None = None  # The digest and the whole text, if `content` is already an excerpt.
+
+
+class Park(Struct, frozen=True, kw_only=True):
+    """The call must wait for a person."""
+
+    needs: Need
+    input: Json
+    repeat: bool = False
+
+
+def permission(
+    state: State,
+    call: Call,
+    input: Json,
+    effect: Effect,
+    *,
+    idempotent: bool,
+    needs_approval: bool,
+    earlier_keys: Container[str],
+) -> Execute | Result | Park:
+    """Apply the duplicate guard and the approval rules to a call that has not started.
+
+    `input` has passed validation and the hooks. `earlier_keys` names the open calls before this one in its reply.
+    """
+    repeats = state.repeats
+    is_repeat = False
+    idempotency_key = None
+    if effect != "read":
+        key = call_key(call.name, input)
+        idempotency_key = repeats.unknown.get(key)
+        if effect == "irreversible":
+            is_repeat = key in repeats.effects or key in earlier_keys
+        else:
+            is_repeat = key in state.forked_effects or (key in repeats.unknown and not idempotent)
+            if not idempotent and not is_repeat and (message := _reason_to_hold(state, key)):
+                return Result("held", message, input=input)
+
+    # An approval covers a repeat only if the person was told that it is one.
+    is_approved = call.phase == "approved" and (call.repeat or not is_repeat)
+    if (needs_approval or is_repeat or call.phase == "awaiting_approval") and not is_approved:
+        return Park(needs="approval", input=input, repeat=is_repeat)
+    return Execute(idempotency_key)
+
+
+def _reason_to_hold(state: State, key: str) -> str | None:
+    """A write that is the same as the last write is held once. It runs if the model then asks for it again."""
+    last = state.repeats.last_write
+    if last is None or last.key != key:
+        return None
+    if last.stage == "ran_twice":
+        return notes.STUCK
+    # A third identical call in the same reply was written before the model saw that the second was held.
+    if last.stage == "ran" or last.turn == len(state.turns):
+        return notes.HELD.format(result=describe(last.result)[:_QUOTED_CHARACTERS])
+    return None
+
+
+# Results that no tool gave.
+
+
+def denied(reason: str | None) -> Result:
+    return Result("denied", notes.DENIED.format(reason=f": {reason}" if reason else "."))
+
+
+def decided(call: Call) -> Result:
+    """The result of a call that a person has denied or settled."""
+    decision = call.decisions[-1]
+    if decision.verdict == "denied":
+        return denied(decision.reason)
+    return Result("error" if decision.is_error else "ok", decision.result or notes.NO_OUTPUT)
+
+
+def interrupted(call: Call, cause: str, *, idempotent: bool = False) -> Result | Park:
+    """For a call that has started, has no result, and may not simply run again."""
+    if call.effect == "irreversible" and not idempotent:
+        return Park(needs="settlement", input=call.input)
+    return _unknown(cause)
+
+
+def abandoned(call: Call) -> Result:
+    """The result of a call that is still open when a new message continues its conversation."""
+    match call.phase:
+        case "decided":
+            return decided(call)
+        case "started" | "awaiting_settlement" | "delegated":
+            return _unknown("the run was interrupted")
+    return Result("skipped", notes.SKIPPED)
+
+
+def _unknown(cause: str) -> Result:
+    return Result("unknown", notes.UNKNOWN_OUTCOME.format(cause=cause))

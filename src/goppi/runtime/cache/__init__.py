@@ -1,0 +1,1 @@
+"""Keeping the bill low with the prompt cache: warming it once, renewing it, and explaining a miss."""

@@ -1,0 +1,1 @@
+"""Many runs under one cap and one trace: workflows and maps."""
