@@ -114,6 +114,7 @@ class RequestEnd(Struct, frozen=True, kw_only=True):
     run_id: str
     turn: int  # The turn that the request gave, or else the next turn.
     position: int  # Where `start` stands in the journal.
+    model: str  # The model that was asked. It can change in the middle of a run.
     start: e.RequestStart
     end: e.RequestEnd
     type: Literal["request"] = "request"
@@ -149,6 +150,7 @@ class EventReader:
 
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
+        self.model = ""  # The model of the next request.
         self.turn = 0  # How many replies it has read.
         self.position = 0  # How many entries it has read.
         self.calls: dict[str, ToolCall] = {}  # The calls that have no result yet, by id.
@@ -159,6 +161,7 @@ class EventReader:
     def after(cls, state: State) -> "EventReader":
         """A reader for the entries that will follow those in `state`."""
         reader = cls(state.started.run_id)
+        reader.model = state.model
         reader.turn = len(state.turns)
         reader.position = state.length
         for call in state.open_calls():
@@ -183,7 +186,10 @@ class EventReader:
                 return self._compacted(entry)
             case e.Decided():
                 return [Decision(run_id=self.run_id, id=entry.call, verdict=entry.verdict, by=entry.by)]
+            case e.SetupChanged():
+                self.model = entry.model or self.model
             case e.Started():
+                self.model = entry.model
                 self.turn = 0
                 self.position = 1
                 self._request = self._reply = None
@@ -203,7 +209,8 @@ class EventReader:
         request, self._request = self._request, None
         if request is None:  # The reader began in the middle of the request.
             return []
-        return [RequestEnd(run_id=self.run_id, turn=turn, position=request.position, start=request.start, end=entry)]
+        position, start = request
+        return [RequestEnd(run_id=self.run_id, turn=turn, position=position, model=self.model, start=start, end=entry)]
 
     def _replied(self, entry: e.Replied) -> list[JournalEvent]:
         # The summary at the turn limit stays valid when the run is resumed, so no retry follows it.
