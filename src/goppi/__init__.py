@@ -14,7 +14,7 @@ _HOMES = {
     "core.limits": ["Limits"],
     "core.run": ["Call", "Run", "RunError", "Turn"],
     "runtime.hooks": ["Deny", "Hooks"],
-    "runtime.workflows.workflow": ["Workflow", "workflow"],
+    "runtime.workflows": ["Workflow", "workflow"],
     "tools.context": ["Context", "OutcomeUnknown", "ToolError"],
     "tools.content": ["Document", "Image"],
     "tools.tool": ["Tool", "tool"],
@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from goppi.core.run import Turn as Turn
     from goppi.runtime.hooks import Deny as Deny
     from goppi.runtime.hooks import Hooks as Hooks
+    from goppi.runtime.workflows import Workflow as Workflow
     from goppi.runtime.workflows import workflow as workflow
-    from goppi.runtime.workflows.workflow import Workflow as Workflow
     from goppi.tools.content import Document as Document
     from goppi.tools.content import Image as Image
     from goppi.tools.context import Context as Context

@@ -23,13 +23,13 @@ from goppi.runtime.active_run import ActiveRun, current_owner
 from goppi.runtime.builtin_tools import BuiltIn
 from goppi.runtime.config import AgentConfig, AgentOptions, checked_options
 from goppi.runtime.engine import AdvanceOptions, StartOptions, new_id
+from goppi.runtime.groups.group import Group, busy
 from goppi.runtime.listener import OnEvent, check_listener
+from goppi.runtime.maps import CONCURRENCY, Map
 from goppi.runtime.subagents import Subagent
 from goppi.runtime.threads import in_thread
 from goppi.runtime.trial import current_trial
-from goppi.runtime.workflows.groups import Group, busy
-from goppi.runtime.workflows.maps import CONCURRENCY, Map
-from goppi.runtime.workflows.workflow import current_workflow
+from goppi.runtime.workflows import current_workflow
 from goppi.store import trees
 from goppi.store.base import Store
 from goppi.tools.content import Document, Image

@@ -378,3 +378,12 @@ def test_no_cut_parts_a_call_from_its_result(kinds, name):
             check_history({"messages": part}, lookup(name))
             ids = [block.get("id") or block.get("tool_use_id") for message in part[1:] for block in message["content"]]
             assert all(ids.count(id) == 2 for id in ids if id)
+
+
+def test_a_summary_from_a_server_that_reports_no_usage_is_not_free(scripted):
+    nothing = dict.fromkeys(["input_tokens", "output_tokens", "cache_read_input_tokens"], 0)
+    nothing |= {"cache_creation_input_tokens": 0, "cache_creation": None}
+    model = ScriptedModel(reading(20), summary=Reply("So far, so good.", usage=nothing))
+    run = scripted(model, model=OLD_HAIKU, system=SYSTEM, tools=[page], compact_at=15_000)[0].run("Read it all")
+    assert run.compactions and all(compaction.cost > 0.01 for compaction in run.compactions)
+    assert run.cost_is_estimate

@@ -210,6 +210,7 @@ class Compacted(_Entry, frozen=True, kw_only=True, tag="compacted"):
     cost: float
     seconds: float
     request_id: str | None = None
+    estimated: bool = False
     split: Split = Split()
     keeps_citations: bool = True  # A citation counts sources from the start, so it is wrong once the start is gone.
 
@@ -223,6 +224,7 @@ class Renewing(_Entry, frozen=True, kw_only=True, tag="renewing"):
 class Renewed(_Entry, frozen=True, kw_only=True, tag="renewed"):
     usage: Usage = Usage()  # Zero if the API refused the request.
     cost: float = 0
+    estimated: bool = False
 
 
 class CacheMissed(_Entry, frozen=True, kw_only=True, tag="missed"):

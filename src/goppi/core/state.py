@@ -337,8 +337,7 @@ class State:
         assert self.asked
         is_summary = self.asked.forbids_tools
         self._keep_repairs()
-        self._spend(entry.usage, entry.cost)
-        self.estimated |= entry.estimated
+        self._spend(entry.usage, entry.cost, estimated=entry.estimated)
         self.summaries += is_summary
         self.cache.use(self.asked.at, entry.usage, one_hour=self.asked.one_hour)
         self.message_id = entry.message_id
@@ -409,9 +408,8 @@ class State:
 
     def _request_failed(self, entry: e.RequestFailed) -> None:
         may_have_run = entry.cost + entry.unconfirmed > 0
-        self._spend(entry.usage, entry.cost)
+        self._spend(entry.usage, entry.cost, estimated=may_have_run and entry.cause != "no_summary")
         self.unconfirmed += entry.unconfirmed
-        self.estimated |= may_have_run and entry.cause != "no_summary"
         self.failed_requests.append(entry)
         self.has_unseen_effects |= bool(self.asked and self.asked.has_effects and may_have_run)
         if self.asked and self.asked.compacts and entry.cause:
@@ -422,7 +420,7 @@ class State:
 
     def _compacted(self, entry: e.Compacted) -> None:
         assert self.asked
-        self._spend(entry.usage, entry.cost)
+        self._spend(entry.usage, entry.cost, estimated=entry.estimated)
         self._keep_repairs()
         self.conversation.compact(self.asked.compacts, entry)
         self.compactions.append(entry)
@@ -457,7 +455,7 @@ class State:
     def _renewed(self, entry: e.Renewed) -> None:
         self.unconfirmed = max(0, self.unconfirmed - self.renewal_reserved)
         self.renewal_reserved = 0
-        self._spend(entry.usage, entry.cost)
+        self._spend(entry.usage, entry.cost, estimated=entry.estimated)
         if entry.usage.prompt:
             self.renewals.append(entry)
             self.cache.renew(entry.at)
@@ -476,9 +474,10 @@ class State:
         self.cache.forget()
         self._use_setup(entry.setup)
 
-    def _spend(self, usage: e.Usage, cost: float) -> None:
+    def _spend(self, usage: e.Usage, cost: float, *, estimated: bool) -> None:
         self.usage += usage
         self.cost += cost
+        self.estimated |= estimated
 
     def _use_setup(self, setup: str) -> None:
         if setup != self.setup:

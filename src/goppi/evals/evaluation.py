@@ -29,9 +29,9 @@ from goppi.evals.trials import Attempt
 from goppi.evals.wording import summary
 from goppi.runtime import sync
 from goppi.runtime.engine import new_id
+from goppi.runtime.groups.group import Group, open_group
 from goppi.runtime.threads import in_thread
 from goppi.runtime.trial import in_trial
-from goppi.runtime.workflows.groups import Group, open_group
 from goppi.runtime.writer import writer_for
 from goppi.store.locations import MEMORY, open_store
 

@@ -18,11 +18,11 @@ from goppi.evals.stubs import Stubs
 from goppi.evals.suite import Case
 from goppi.runtime import control
 from goppi.runtime.engine import AdvanceOptions, StartOptions
+from goppi.runtime.groups.group import Group
+from goppi.runtime.groups.keys import Keys
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.trial import in_trial
-from goppi.runtime.workflows.groups import Group
-from goppi.runtime.workflows.keys import Keys
-from goppi.runtime.workflows.workflow import inside
+from goppi.runtime.workflows import inside
 from goppi.store.trees import runs_in
 from goppi.tools.context import evaluating
 

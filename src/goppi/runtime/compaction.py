@@ -90,6 +90,7 @@ class CompactionRequest(ModelRequest):
             cost=bill.cost,
             seconds=seconds,
             request_id=request_id,
+            estimated=bill.estimated,
             split=bill.split,
         )
 

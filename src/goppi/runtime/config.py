@@ -24,11 +24,11 @@ from goppi.core.values import Json, well_formed
 from goppi.runtime.active_run import ActiveRun, call_factory
 from goppi.runtime.definition import Definition, define
 from goppi.runtime.engine import Engine
+from goppi.runtime.groups.group import Group
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.threads import in_thread
 from goppi.runtime.trial import current_trial
-from goppi.runtime.workflows.groups import Group
-from goppi.runtime.workflows.workflow import check_workflow_is_open, current_workflow
+from goppi.runtime.workflows import check_workflow_is_open, current_workflow
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import MEMORY, open_store
 from goppi.tools.output import OutputType

@@ -27,13 +27,13 @@ from goppi.runtime.active_run import ActiveRun, PreparedSetup
 from goppi.runtime.cache import renewal
 from goppi.runtime.caps import SharedCap
 from goppi.runtime.definition import Definition
+from goppi.runtime.groups import reopen
+from goppi.runtime.groups.group import Group
 from goppi.runtime.hooks import HookChain
 from goppi.runtime.journal import Journal, open_journal
 from goppi.runtime.listener import Listener, OnEvent, tell
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.tree import TreeNode
-from goppi.runtime.workflows import reopen
-from goppi.runtime.workflows.groups import Group
 from goppi.runtime.writer import Writer
 from goppi.store import trees
 from goppi.store.base import Stored

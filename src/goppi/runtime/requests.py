@@ -24,10 +24,9 @@ from goppi.core.entries import Asked, Compacted, Refusal, Replied, RequestEnd, R
 from goppi.core.replies import is_from_code
 from goppi.core.steps import Finish
 from goppi.runtime.active_run import ActiveRun
-from goppi.runtime.cache import warmup
 from goppi.runtime.repairs import Repairer
 
-_BYTES_A_TOKEN = 3
+BYTES_A_TOKEN = 3
 _FASTEST_TOKENS_A_SECOND = 1_000  # This bounds what a broken stream can have generated without our seeing it.
 _NOT_PACED = nullcontext()
 Start = TypeVar("Start", bound=RequestStart)
@@ -200,7 +199,7 @@ def _bill_reply(request: Request[Start]) -> Bill:
     if bill.usage.prompt or bill.usage.output or bill.unbilled or any(map(is_from_code, message["content"])):
         return bill
     # A server that reports no usage is not free, so the counts are estimated.
-    output = min(request.max_tokens, request.reader.generated // _BYTES_A_TOKEN)
+    output = min(request.max_tokens, request.reader.generated // BYTES_A_TOKEN)
     return replace(pricer.bill({"input_tokens": request.quote.tokens, "output_tokens": output}), estimated=True)
 
 
@@ -209,7 +208,7 @@ def _bill_part(request: Request[Start]) -> Bill:
     reader = request.reader
     usage = reader.message.get("usage") or {}
     if usage:
-        output = max(usage.get("output_tokens") or 0, reader.generated // _BYTES_A_TOKEN)
+        output = max(usage.get("output_tokens") or 0, reader.generated // BYTES_A_TOKEN)
         usage = usage | {"output_tokens": min(output, request.max_tokens)}
     return request.run.pricer.bill(usage)
 
@@ -227,12 +226,10 @@ class ModelRequest(Request[Asked]):
 
     def uncached_tokens(self) -> int:
         state = self.run.state
-        if not state.turns and warmup.is_warm(self.run):
-            return sizes.blocks_bound(state.prompt) // _BYTES_A_TOKEN
         measured = state.conversation.size or 0
         cached = state.cache.tokens if state.cache.is_alive(time.time()) else 0
         new_bytes = max(0, self.quote.tokens - sizes.REQUEST_OVERHEAD - measured)
-        return max(0, measured - cached) + new_bytes // _BYTES_A_TOKEN
+        return max(0, measured - cached) + new_bytes // BYTES_A_TOKEN
 
     def body(self) -> list[bytes]:
         return self.run.template.body(self.run.state, self.start, diagnose=self.start.first_party)

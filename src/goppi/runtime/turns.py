@@ -6,7 +6,7 @@ from copy import deepcopy
 
 from goppi.claude.prices import Bill, read_usage
 from goppi.claude.stream import Reader
-from goppi.core import events, steps
+from goppi.core import events, sizes, steps
 from goppi.core.entries import Asked, Replied, Started, Usage
 from goppi.core.replies import judge, usable
 from goppi.core.run import Turn, isolated
@@ -16,7 +16,7 @@ from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.cache import misses, warmup
 from goppi.runtime.listener import tell
 from goppi.runtime.repairs import Repairer
-from goppi.runtime.requests import ModelRequest, Recovery
+from goppi.runtime.requests import BYTES_A_TOKEN, ModelRequest, Recovery
 from goppi.runtime.tool_calls import ToolCalls
 
 log = logging.getLogger("goppi")
@@ -74,6 +74,12 @@ class TurnRequest(ModelRequest):
             run.state, step.note, run.pricer, forbids_tools=step.is_summary, one_hour=self._one_hour
         )
         super().__init__(run, repairer, quote, step.max_tokens, reader)
+
+    def uncached_tokens(self) -> int:
+        state = self.run.state
+        if not state.turns and warmup.is_warm(self.run):
+            return sizes.blocks_bound(state.prompt) // BYTES_A_TOKEN
+        return super().uncached_tokens()
 
     def start_entry(self, reserved: float) -> Asked:
         run = self.run

@@ -49,7 +49,7 @@ class RenewalRequest(Request[Renewing]):
         return self.run.template.renewal(self.run.state)
 
     def reply_entry(self, bill: Bill, seconds: float) -> Renewed:
-        return Renewed(at=self.start.at, usage=bill.usage, cost=bill.cost)
+        return Renewed(at=self.start.at, usage=bill.usage, cost=bill.cost, estimated=bill.estimated)
 
     def failure_entry(self, bill: Bill, seconds: float) -> Renewed | None:
         return None if self.may_have_run else Renewed(at=self.start.at)

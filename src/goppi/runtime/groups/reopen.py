@@ -14,11 +14,11 @@ from goppi.core.errors import Conflict, SetupError
 from goppi.core.run import is_eval
 from goppi.core.state import State
 from goppi.core.steps import Finish
+from goppi.runtime.groups.group import run_group
 from goppi.runtime.journal import open_journal
 from goppi.runtime.sync import in_background
 from goppi.runtime.threads import in_thread
 from goppi.runtime.tree import TreeNode
-from goppi.runtime.workflows.groups import run_group
 from goppi.runtime.writer import Writer
 from goppi.store.trees import started_of
 

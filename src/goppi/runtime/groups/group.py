@@ -14,9 +14,9 @@ from goppi.core.limits import Limits
 from goppi.core.run import RunError
 from goppi.core.steps import Finish
 from goppi.core.values import Json
+from goppi.runtime.groups.keys import Keys
 from goppi.runtime.journal import Journal, open_journal
 from goppi.runtime.tree import TreeNode
-from goppi.runtime.workflows.keys import Keys
 from goppi.runtime.writer import Writer
 
 

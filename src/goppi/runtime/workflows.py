@@ -19,10 +19,10 @@ from goppi.core.run import Run, check_id
 from goppi.core.values import decode, encode, well_formed
 from goppi.runtime import sync
 from goppi.runtime.active_run import current_owner
+from goppi.runtime.groups.group import Group, busy, open_group
+from goppi.runtime.groups.keys import as_input, as_json
 from goppi.runtime.threads import call_user, in_thread
 from goppi.runtime.trial import current_trial
-from goppi.runtime.workflows.groups import Group, busy, open_group
-from goppi.runtime.workflows.keys import as_input, as_json
 from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run

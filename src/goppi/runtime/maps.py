@@ -17,8 +17,8 @@ from goppi.core.run import Run
 from goppi.core.state import State
 from goppi.core.steps import Finish
 from goppi.runtime.engine import AdvanceOptions, Engine, StartOptions, new_id
+from goppi.runtime.groups.group import Group, busy, open_group
 from goppi.runtime.threads import in_thread
-from goppi.runtime.workflows.groups import Group, busy, open_group
 from goppi.store.trees import started_of
 from goppi.tools.prompt import prompt_blocks
 

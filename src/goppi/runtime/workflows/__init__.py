@@ -1,1 +1,0 @@
-"""Many runs under one cap and one trace: workflows and maps."""
