@@ -193,10 +193,8 @@ class Pricer:
             return None, False
         if is_claude(replied_by) and not tariff(replied_by).estimated:
             return replied_by, False
-        return (
-            None,
-            not self.own,
-        )  # Another maker's model, or a gateway's alias, is priced as the model that was asked for.
+        # Another maker's model, or a gateway's alias, is priced as the model that was asked for.
+        return None, not self.own
 
     def bill(self, reported: Json, replied_by: str | None = None) -> Bill:
         """The bill for a reply's `usage` and `model`.
@@ -227,7 +225,7 @@ class Pricer:
         used_cache = total.cache_read or total.cache_write
         saved = (input_if_uncached + output) * geo / 1e6 + search_fees - cost if used_cache else 0
         # The total may count searches that no iteration does.
-        if searches := max(0, read_usage(reported).web_searches - total.web_searches):
+        if reported.get("iterations") and (searches := max(0, read_usage(reported).web_searches - total.web_searches)):
             total += Usage(web_searches=searches)
             fee = searches * self.tariff().rates(0).web_search
             cost += fee

@@ -13,7 +13,6 @@ A read never has the phase `started`, because nothing is recorded before it runs
 """
 
 from collections.abc import Callable, Collection, Container
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -29,7 +28,7 @@ _QUOTED_CHARACTERS = 2_000  # The model has the whole result in its history alre
 # Which call goes next.
 
 
-class CallKind(NamedTuple):
+class CallKind(Struct, frozen=True, kw_only=True):
     """What the order of calls needs to know about a call's tool."""
 
     is_read: bool

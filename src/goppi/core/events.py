@@ -4,7 +4,7 @@ The library's stream, the service's stream, traces, spans and replays all read a
 Only a live run can add what no entry has: pieces of text, the moment at which a tool starts, and a retry's delay.
 """
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -140,11 +140,6 @@ _RETRY_REASONS: dict[e.Verdict, str] = {
 }
 
 
-class _OpenRequest(NamedTuple):
-    position: int
-    start: e.RequestStart
-
-
 class EventReader:
     """Give it the entries of one run in their order. It keeps only what events need, which is far less than a fold."""
 
@@ -154,7 +149,8 @@ class EventReader:
         self.turn = 0  # How many replies it has read.
         self.position = 0  # How many entries it has read.
         self.calls: dict[str, ToolCall] = {}  # The calls that have no result yet, by id.
-        self._request: _OpenRequest | None = None
+        self._request: e.RequestStart | None = None  # The request in flight.
+        self._request_position = 0
         self._reply: e.Replied | None = None  # The last reply, until the request for another turn follows it.
 
     @classmethod
@@ -197,7 +193,8 @@ class EventReader:
         return []
 
     def _request_started(self, entry: e.RequestStart) -> list[JournalEvent]:
-        self._request = _OpenRequest(self.position - 1, entry)
+        self._request = entry
+        self._request_position = self.position - 1
         if isinstance(entry, e.Renewing) or entry.compacts:
             return []
         reply, self._reply = self._reply, None
@@ -206,16 +203,16 @@ class EventReader:
         return []
 
     def _request_ended(self, entry: e.RequestEnd, turn: int) -> list[JournalEvent]:
-        request, self._request = self._request, None
-        if request is None:  # The reader began in the middle of the request.
+        start, self._request = self._request, None
+        if start is None:  # The reader began in the middle of the request.
             return []
-        position, start = request
+        position = self._request_position
         return [RequestEnd(run_id=self.run_id, turn=turn, position=position, model=self.model, start=start, end=entry)]
 
     def _replied(self, entry: e.Replied) -> list[JournalEvent]:
         # The summary at the turn limit stays valid when the run is resumed, so no retry follows it.
-        start = self._request.start if self._request else None
-        self._reply = None if isinstance(start, e.Asked) and start.forbids_tools else entry
+        is_summary = isinstance(self._request, e.Asked) and self._request.forbids_tools
+        self._reply = None if is_summary else entry
         self.turn += 1
         events = self._request_ended(entry, self.turn)
         events.append(

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from goppi.core import events
 from goppi.core.entries import Entry
 from goppi.core.errors import SetupError
-from goppi.core.events import Event, EventReader
+from goppi.core.events import Event, EventReader, Text, Thinking
 from goppi.core.state import State
 from goppi.core.values import copied
 
 log = logging.getLogger("goppi")
 OnEvent = Callable[[Event], object]
+_LISTENER_RAISED = "on_event raised; the run goes on"
 
 
 def check_listener(on_event: OnEvent | None) -> None:
@@ -27,7 +27,19 @@ def tell(on_event: OnEvent | None, event: Event) -> None:
         try:
             on_event(event)
         except Exception:
-            log.exception("on_event raised; the run goes on")
+            log.exception(_LISTENER_RAISED)
+
+
+def text_teller(on_event: OnEvent, kind: type[Text | Thinking], run_id: str, turn: int) -> Callable[[str], None]:
+    """A function that tells one piece of a reply. It does not call `tell`, because a reply has thousands of pieces."""
+
+    def tell_piece(text: str) -> None:
+        try:
+            on_event(kind(run_id, text, turn))
+        except Exception:
+            log.exception(_LISTENER_RAISED)
+
+    return tell_piece
 
 
 class Listener:
@@ -41,9 +53,9 @@ class Listener:
     def recorded(self, entry: Entry) -> None:
         """`Start` and `ToolCall` are left out here, because the run tells them at the moment when they happen."""
         for event in self._reader.events_of(entry):
-            if isinstance(event, events.TurnEnd | events.Retry | events.Compaction):
+            if event.type == "turn" or event.type == "retry" or event.type == "compaction":
                 self._untold.append(event)
-            elif isinstance(event, events.ToolResult):
+            elif event.type == "tool_result":
                 self._untold.append(replace(event, result=copied(event.result)))
                 # A read's result is stored with the next request, which may first have to wait for the rate limits.
                 self.flush()

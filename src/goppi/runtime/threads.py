@@ -13,13 +13,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from goppi.core.errors import GoppiError
 from goppi.tools.tool import Tool, is_async
 
 T = TypeVar("T")
 log = logging.getLogger("goppi")
+Ending: TypeAlias = tuple[Any, BaseException | None]  # What a function returned, and what it raised.
 _IDLE_SECONDS = 30
 _PATIENCE_SECONDS = 5  # How long a job waits for a free thread when no new one can start.
 _RETRY_SECONDS = 0.05
@@ -161,15 +162,15 @@ async def call_user(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 async def call_with_timeout(
     fn: Callable[..., Any], arguments: dict[str, Any], *, is_async: bool, seconds: float | None
-) -> tuple[Any, BaseException | None] | None:
-    """Returns the function's value and its error, or None after `seconds`.
+) -> Ending | None:
+    """Returns None after `seconds`.
 
     The function runs in a task of its own, so the caller can go on even if the function ignores a cancellation.
     """
     loop = asyncio.get_running_loop()
-    ending: asyncio.Future[tuple[Any, BaseException | None] | None] = loop.create_future()
+    ending: asyncio.Future[Ending | None] = loop.create_future()
 
-    def end(result: tuple[Any, BaseException | None] | None) -> None:
+    def end(result: "Ending | None") -> None:
         if not ending.done():
             ending.set_result(result)
 

@@ -9,7 +9,6 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -34,8 +33,7 @@ _logged_errors: "WeakKeyDictionary[Tool[..., Any], set[type]]" = WeakKeyDictiona
 _BULKY_ITEMS = 20_000
 
 
-@dataclass(slots=True, kw_only=True)
-class ReadyCall:
+class ReadyCall(msgspec.Struct, kw_only=True):
     """A call whose arguments are valid."""
 
     tool: Tool[..., Any]

@@ -2,8 +2,8 @@
 
 import time
 from hashlib import blake2b
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from goppi.core import notes, sizes
@@ -22,7 +22,7 @@ _LEAST_TOKENS = 400  # A result may have this many even if the other results of 
 BULKY_CHARACTERS = 2_000_000
 
 
-class _Shown(NamedTuple):
+class _Shown(Struct, frozen=True):
     """What the model sees of a result."""
 
     content: Content

@@ -14,7 +14,7 @@ from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, requests
 from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.cache import misses, warmup
-from goppi.runtime.listener import tell
+from goppi.runtime.listener import text_teller
 from goppi.runtime.repairs import Repairer
 from goppi.runtime.requests import BYTES_A_TOKEN, ModelRequest, Recovery
 from goppi.runtime.tool_calls import ToolCalls
@@ -138,8 +138,8 @@ def _reader(run: ActiveRun, calls: ToolCalls, step: Ask) -> Reader:
     run_id = run.journal.run_id
     turn = len(run.state.turns) + 1
     return Reader(
-        on_text=lambda text: tell(on_event, events.Text(run_id, text, turn)),
-        on_thinking=lambda text: tell(on_event, events.Thinking(run_id, text, turn)),
+        on_text=text_teller(on_event, events.Text, run_id, turn),
+        on_thinking=text_teller(on_event, events.Thinking, run_id, turn),
         on_call=calls.start_early,
     )
 

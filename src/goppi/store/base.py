@@ -75,8 +75,7 @@ class Spend(Struct, frozen=True, kw_only=True):
     saved: float
 
 
-@dataclass(slots=True, kw_only=True)
-class Append:
+class Append(Struct, kw_only=True):
     """One atomic addition to a journal.
 
     The store makes it only if `token` has claimed the run, and the journal has exactly `seq` entries.
@@ -89,8 +88,8 @@ class Append:
     at: float
     totals: Totals | None = None  # None if they have not changed.
     creates: tuple[Started, str] | None = None  # A new run's first entry, and its `listed_prompt`.
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    taken: list[str] = field(default_factory=list)  # The keys of the inbox messages that are among the entries.
+    blobs: dict[str, bytes] = {}
+    taken: list[str] = []  # The keys of the inbox messages that are among the entries.
     releases: bool = False  # Whether the same commit releases the run.
     durable: bool = False  # Whether it must survive a power cut. Every append survives the end of the process.
     # These two apply only when the append releases the run.

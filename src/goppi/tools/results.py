@@ -37,6 +37,8 @@ _ORM_DEPTH = 4  # How deep in lists and dicts `load_orm_objects` looks.
 
 def read_lazy(value: Any) -> Any:
     """Read a file, a cursor or a generator to its end. Any other value is returned unchanged."""
+    if isinstance(value, str):  # Most results are text, and the checks below are slow.
+        return value
     if isinstance(value, io.BytesIO | io.StringIO):  # It was just written, so `read` would start at the end.
         return value.getvalue()
     if isinstance(value, io.RawIOBase | io.BufferedIOBase | io.TextIOBase):
