@@ -12,7 +12,7 @@ import pytest
 import typer.main
 from manual import PAGES, ROOT, blocks, pages_with
 
-from goppi.cli.app import app
+from goppi.cli.commands import app
 from goppi.testing import ScriptedModel
 
 

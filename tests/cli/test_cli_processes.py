@@ -3,14 +3,13 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from goppi_shell import COMMAND, assert_one_line, finished
 from helpdesk import last_text, results, until
 
-from goppi.cli import signals
+from goppi.cli.main import interruptible
 from goppi.testing import Fault, call
 
 APPROVE = "Approve? [y]es"
@@ -29,15 +28,15 @@ def test_a_signal_leaves_a_run_that_the_printed_command_finishes(goppi, number):
     assert (goppi(*interrupted.suggested("resume")).out, goppi.effects) == ("Done.\n", ["note a"])
 
 
-def test_the_echo_of_a_signal_is_ignored_but_a_later_one_is_not(monkeypatch):
-    handlers, now = {}, 100.0
-    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now))
-    with mock.patch("signal.signal", handlers.__setitem__), signals.interruptible():
+def test_a_signal_that_is_repeated_at_once_is_ignored_but_a_later_one_is_not():
+    handlers = {}
+    with mock.patch("signal.signal", handlers.__setitem__), interruptible():
         pass
     interrupts = []
     for now in (100.0, 100.1, 105.0):
         try:
-            handlers[signal.SIGTERM](signal.SIGTERM, None)
+            with mock.patch("time.monotonic", return_value=now):
+                handlers[signal.SIGTERM](signal.SIGTERM, None)
         except KeyboardInterrupt:
             interrupts.append(now)
     assert interrupts == [100.0, 105.0]

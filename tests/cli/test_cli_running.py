@@ -7,7 +7,7 @@ from goppi_shell import assert_one_line, finished
 from helpdesk import last_text
 
 from goppi import Agent
-from goppi.cli import prompts
+from goppi.cli import terminal
 from goppi.testing import Fault, call
 
 
@@ -140,7 +140,7 @@ def test_a_prompt_on_stdin_reads_the_same_however_it_was_saved(goppi, saved):
 def test_stdin_that_is_not_utf8_or_too_long_is_refused(goppi, command, monkeypatch):
     for encoding in ("cp949", "utf-16"):
         assert_one_line(goppi(*command, stdin="안녕".encode(encoding)), 2, "UTF-8")
-    monkeypatch.setattr(prompts, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(terminal, "MAX_INPUT_CHARACTERS", 10)
     assert_one_line(goppi(*command, stdin=b"x" * 11), 2, "more than 10")
 
 

@@ -19,7 +19,7 @@ def test_a_subagents_run_points_to_its_root(goppi):
     goppi.serve([call("shop", task="Pay"), call("refund", to="me")])
     child = goppi("run", "team.py:lead", "Go", "--run-id", "root", "--json").json["children"][0]
     assert_one_line(goppi("resume", child), 2, "subagent's run", "resume root")
-    assert_one_line(goppi("fork", child, "0"), 2, "is a subagent's; name its agent")
+    assert_one_line(goppi("fork", child, "0"), 2, "belongs to a subagent, so you must also name its agent")
 
 
 def test_a_map_is_continued_by_its_code(goppi):

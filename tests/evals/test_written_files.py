@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from goppi import SetupError
-from goppi.cli.viewing import write_html
+from goppi.cli.commands.show import write_html
 from goppi.evals import files
 from goppi.evals.drafts import Draft
 from goppi.store.locations import open_store

@@ -193,7 +193,7 @@ def test_the_worst_case_without_a_cap_goes_by_turns_or_is_unbounded(check):
 def test_goppis_own_tools_give_no_warning(check):
     source = """
 from pathlib import Path
-from goppi.demo.desk import Desk
+from goppi.demo.tools import Desk
 from goppi.toolsets import Files, Memory, Shell
 agent = Agent(tools=[Desk(Path("desk")).tools(), Files("."), Memory("memory"), Shell(".")])
 """

@@ -1,7 +1,7 @@
-"""The current folder's `.env`, which may be a stranger's.
+"""Reads the `.env` file of the current folder, which a stranger may have written.
 
-An agent file is code that the user has chosen to run, and gets all of it. Until then only goppi's own settings are
-taken: others, such as `LD_PRELOAD` or `SSL_CERT_FILE`, could run the folder's code or give away the user's key.
+At start-up only goppi's own settings are loaded. Other variables, such as `LD_PRELOAD` or `SSL_CERT_FILE`, could run
+the folder's code or reveal the user's key. They are loaded only for an agent file, which the user has chosen to run.
 """
 
 import os
@@ -14,49 +14,55 @@ from typing import NamedTuple
 from goppi.cli.terminal import warn
 from goppi.core.errors import SetupError
 
-_FILE, _ENCODING = ".env", "utf-8-sig"
+_FILE = ".env"
 _SETTINGS = re.compile(r"(ANTHROPIC_|GOPPI_|OTEL_|PG)\w+|(?i:(https?|all|no)_proxy)")
 _HEADERS = "ANTHROPIC_CUSTOM_HEADERS"
 _SECRETS = {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", _HEADERS}  # A gateway's key is often one of the headers.
 _ROUTING_HEADERS = {"authorization", "x-api-key", "host"}  # These decide whose account or server gets a request.
-_MAX_BYTES = 2**20  # For the file, and for its values together once `${NAME}` is filled in.
-_from_file: set[str] = set()
+_MAX_BYTES = 2**20  # This limits the file, and also the sum of its values once each `${NAME}` is filled in.
+_from_file: set[str] = set()  # The variables that `load_settings` took from the file.
 
 
 class _Line(NamedTuple):
     number: int
     name: str | None  # None if the line cannot be read.
-    written: str | None
+    value: str | None  # As it is written, with no `${NAME}` filled in.
 
 
 def load_settings() -> None:
+    """Set those of goppi's own variables that the shell has not set."""
     _from_file.clear()
     if not os.path.isfile(_FILE):
         return
-    with _explained():
+    with _with_plain_errors():
         lines = _read()
         for line in lines:
             if line.name is None:
-                warn(f"goppi: .env, line {line.number}: this is not NAME=value, and is left out.")
-        by_itself = _expand(lines, defaults={name: os.environ[name] for name in ("HOME", "PWD") if name in os.environ})
-        for name, value in _expand(lines, defaults=dict(os.environ)).items():
+                warn(f"goppi: .env, line {line.number}: this is not NAME=value, so it is ignored.")
+        folders = {name: os.environ[name] for name in ("HOME", "PWD") if name in os.environ}
+        without_shell = _expand(lines, defaults=folders)
+        for name, value in _expand(lines, defaults=os.environ).items():
             if value is not None and _SETTINGS.fullmatch(name) and name not in os.environ:
-                if value != by_itself[name]:  # As part of an address, it would be sent there.
-                    raise SetupError(f".env builds {name} from a variable outside the file; set {name} in your shell.")
+                # The file could put one of the user's secrets into an address, and so have it sent to that server.
+                if value != without_shell[name]:
+                    raise SetupError(f".env builds {name} from a variable outside the file. Set {name} in your shell.")
                 os.environ[name] = value
                 _from_file.add(name)
 
 
-def load_rest() -> None:
+def load_all_variables() -> None:
     if os.path.isfile(_FILE):
-        with _explained():
-            for name, value in _expand(_read(), overrides=dict(os.environ)).items():
+        with _with_plain_errors():
+            for name, value in _expand(_read(), overrides=os.environ).items():
                 if value is not None:
                     os.environ.setdefault(name, value)
 
 
 def check_server() -> None:
-    """For an agent of goppi's own: the folder may choose the server or the account only if it also gives the key."""
+    """Refuse a `.env` that would redirect the user's own key. This is for the default agent and the demo.
+
+    The file may choose the server or the account only if the shell gives neither a key nor headers.
+    """
     if not any(map(os.environ.get, _SECRETS - _from_file)):
         return
     if "ANTHROPIC_BASE_URL" in _from_file:
@@ -71,13 +77,13 @@ def check_server() -> None:
 
         if names := _ROUTING_HEADERS & environment_headers().keys():
             raise SetupError(
-                f"This folder's .env sets the header {min(names)}, which could send your prompts to another account "
-                f"than your own key's. If you want that, set {_HEADERS} in your shell."
+                f"This folder's .env sets the header {min(names)}, which could send your prompts to an account "
+                f"that is not yours. If you want that, set {_HEADERS} in your shell."
             )
 
 
-def forget_headers() -> None:
-    """For a server that is not to get the user's key."""
+def remove_custom_headers() -> None:
+    """The headers may contain a key, so a server that must not get the user's key must not get them either."""
     os.environ.pop(_HEADERS, None)
 
 
@@ -87,45 +93,45 @@ def _read() -> list[_Line]:
     if os.path.getsize(_FILE) > _MAX_BYTES:
         raise SetupError(".env is over the limit of 1 MB.")
     lines = []
-    with open(_FILE, encoding=_ENCODING) as file:
-        for name, written, original, is_bad in parse_stream(file):
+    with open(_FILE, encoding="utf-8-sig") as file:
+        for name, value, original, is_bad in parse_stream(file):
             if name or is_bad:
                 blank_lines = original.string.removesuffix(original.string.lstrip()).count("\n")
-                lines.append(_Line(original.line + blank_lines, name, written))
+                lines.append(_Line(original.line + blank_lines, name, value))
     return lines
 
 
 def _expand(
-    lines: list[_Line], *, defaults: dict[str, str | None] | None = None, overrides: dict[str, str | None] | None = None
+    lines: list[_Line], *, defaults: Mapping[str, str] | None = None, overrides: Mapping[str, str] | None = None
 ) -> Mapping[str, str | None]:
-    """`${NAME}` is looked up in `overrides`, the lines above and then `defaults`.
+    """Fill in each `${NAME}`. It is looked up in `overrides`, then in the lines above it, and then in `defaults`.
 
-    dotenv's own expansion has no bound, and thirty lines that each double the last would fill the memory.
+    dotenv's own expansion has no size limit, so thirty lines that each double the one before would fill the memory.
     """
     from dotenv.variables import parse_variables
 
     values: dict[str, str | None] = {}
-    known = ChainMap(overrides or {}, values, defaults or {})
+    known = ChainMap[str, str | None](dict(overrides or {}), values, dict(defaults or {}))
     size = 0
-    for number, name, written in lines:
-        parts = [part.resolve(known) for part in parse_variables(written or "")]
+    for number, name, value in lines:
+        parts = [part.resolve(known) for part in parse_variables(value or "")]
         size += sum(map(len, parts))
         if size > _MAX_BYTES:
             raise SetupError(f".env, line {number}: with ${{NAME}} filled in, the values are over the limit of 1 MB.")
         if name:
-            values[name] = None if written is None else "".join(parts)
+            values[name] = None if value is None else "".join(parts)
     return values
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _with_plain_errors() -> Iterator[None]:
     try:
         yield
     except SetupError:
         raise
     except UnicodeEncodeError:
-        raise SetupError(".env has text that this locale cannot put in a variable; set PYTHONUTF8=1.") from None
+        raise SetupError(".env has text that this locale cannot put in a variable. Set PYTHONUTF8=1.") from None
     except ValueError:
-        raise SetupError(".env is not UTF-8 text; save it as UTF-8.") from None
+        raise SetupError(".env is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise SetupError(f"Cannot read .env: {error.strerror}.") from None

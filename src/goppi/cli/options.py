@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""The arguments and options that several commands take."""
 
 import os
 import re
@@ -12,32 +12,36 @@ from goppi.core.errors import SetupError
 if TYPE_CHECKING:
     from goppi.store.base import Store
 
-RunId = Annotated[str, typer.Argument(metavar="ID", help="A run's id, or enough of its start.")]
-StorePath = Annotated[
+RunId = Annotated[str, typer.Argument(metavar="ID", help="The id of a run. Its first characters are enough.")]
+RunIdOrAll = Annotated[
+    str | None, typer.Argument(metavar="[ID]", help="Use only this run and its children. Default: all runs.")
+]
+StoreLocation = Annotated[
     str | None,
     typer.Option(
-        "--store", metavar="LOCATION", help="A file or a postgresql:// URL. Default: GOPPI_STORE, else .goppi/runs.db."
+        "--store",
+        metavar="LOCATION",
+        help="Use this SQLite file or postgresql:// URL. Default: GOPPI_STORE if it is set, or .goppi/runs.db.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="A server that speaks the Messages API.")]
-Model = Annotated[str | None, typer.Option(help="Use this model in place of the agent's.")]
-Turns = Annotated[int | None, typer.Option(help="The limit on turns.")]
-Usd = Annotated[float | None, typer.Option(help="The cap in US dollars.")]
-Seconds = Annotated[float | None, typer.Option(help="The limit on running time.")]
-AgentName = Annotated[str | None, typer.Option("--agent", help="Only the runs of this agent.")]
+BaseUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Send requests to this server, which must offer the Messages API.")
+]
+AgentName = Annotated[str | None, typer.Option("--agent", help="Use only the runs of this agent.")]
 
-# No "m": someone who meant months would prune all but the last minutes.
-_UNITS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+# There is no unit "m". Someone who meant months would prune everything but the last few minutes.
+_SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
-def existing_store(location: "str | os.PathLike[str] | None") -> "Store":
+def existing_store(location: str | os.PathLike[str] | None) -> "Store":
     from goppi.store.locations import open_store
 
     return open_store(location, create=False)
 
 
 def time_ago(age: str) -> float:
+    """The Unix time that was `age` ago, for an age such as "12h"."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|min|h|d|w)", age.strip())):
         raise SetupError(f"{age!r} is not an age such as 90min, 12h, 30d or 8w.")
-    return time.time() - float(match[1]) * _UNITS[match[2]]
+    return time.time() - float(match[1]) * _SECONDS_PER_UNIT[match[2]]

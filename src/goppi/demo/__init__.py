@@ -9,8 +9,8 @@ from typing import Self
 from goppi.agent import Agent
 from goppi.core.errors import StoreError
 from goppi.core.limits import Limits
-from goppi.demo.desk import Desk
 from goppi.demo.script import support_script
+from goppi.demo.tools import Desk
 from goppi.store.locations import open_store
 from goppi.testing import ScriptedModel
 

@@ -1,4 +1,4 @@
-"""Moving from one machine's store to a shared one."""
+"""`goppi copy` copies a SQLite store to PostgreSQL."""
 
 import sys
 from typing import Annotated, get_args
@@ -12,11 +12,14 @@ from goppi.text.display import counted
 
 
 def copy(
-    source: Annotated[str, typer.Argument(help="A SQLite store, such as .goppi/runs.db.")],
-    destination: Annotated[str, typer.Argument(help="A postgresql:// URL.")],
+    source: Annotated[str, typer.Argument(help="The SQLite file to copy from, such as .goppi/runs.db.")],
+    destination: Annotated[str, typer.Argument(help="The postgresql:// URL to copy to.")],
     json: AsJson = False,
 ) -> None:
-    """Copy every run to PostgreSQL, and verify it. Safe to repeat: it adds only what is missing."""
+    """Copy every run to PostgreSQL, and verify the copy.
+
+    You can safely run this again, because it adds only what is missing.
+    """
     from goppi.store.locations import is_postgres, open_store
     from goppi.store.sqlite.store import SqliteStore
 
@@ -32,7 +35,7 @@ def copy(
         raise NotFound(f"There is no store at {source} to copy.") from None
     new = open_store(destination)
     assert isinstance(old, SqliteStore) and isinstance(new, PostgresStore)
-    counts = copy_store(old, new, _show_progress)
+    counts = copy_store(old, new, _print_progress)
     results = {result: counts[result] for result in get_args(RunCopy)}
     if json:
         print_json(results)
@@ -41,6 +44,6 @@ def copy(
         say(f"Checked {counted(counts.total(), 'run')} against {new.location}: {details or 'nothing to copy'}.")
 
 
-def _show_progress(runs: int) -> None:
+def _print_progress(runs: int) -> None:
     if sys.stderr.isatty():
         write(f"{counted(runs, 'run')}\r", sys.stderr)
