@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, read from the journal once a run has halted, so that they cost its turns nothing."""
+"""Sends OpenTelemetry spans. They are read from the journal after a run halts, so they do not slow its turns."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from goppi.core.errors import GoppiError, NotFound, SetupError, needs_extra
 from goppi.core.run import Run
-from goppi.reports.otel_spans import Span, Spans, stretches
+from goppi.reports.spans import Span, spans_of, stretches_of
 from goppi.runtime.active_run import current_run
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store
@@ -26,17 +26,18 @@ with needs_extra("otel", "OpenTelemetry export"):
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
     from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-_BATCH = 512
-_QUEUE = 65_536  # A run's spans come all at once.
-_key: ContextVar[str] = ContextVar("goppi_span_key")
+_BATCH_SIZE = 512
+_QUEUE_SIZE = 65_536  # The queue must be large, because all the spans of a run come at once.
+_DEFAULT_QUEUE_SIZE = 2_048  # An application's own provider probably has the SDK's default.
+_span_key: ContextVar[str] = ContextVar("goppi_span_key")  # The SDK gives no arguments to a generator of ids.
 
 
 class OpenTelemetry:
-    """For `Agent(hooks=)`. It exports the agent's runs with their subagents', and does nothing on a subagent.
+    """For `Agent(hooks=)`. It exports the runs of the agent and its subagents. On a subagent it does nothing.
 
     Args:
         endpoint: An OTLP/HTTP receiver, such as http://localhost:4318.
-        provider: A `TracerProvider`. With neither, the application's own is used if it has set one, and otherwise
+        provider: A `TracerProvider`. If neither is given, the application's provider is used. If it has none,
             the `OTEL_EXPORTER_OTLP_*` variables say where spans go.
         content: Also export prompts, replies, arguments and results.
     """
@@ -46,67 +47,75 @@ class OpenTelemetry:
     ) -> None:
         if endpoint and provider:
             raise SetupError("provider= has its own exporter; leave out the endpoint")
-        self._url, self._provider, self._content = _traces_url(endpoint), provider, content
+        self._url = _traces_url(endpoint)
+        self._provider = provider
+        self._content = content
         self._tracer: trace.Tracer | None = None
         self._lock = threading.Lock()
 
     async def after_run(self, _: Context, run: Run[Any]) -> None:
-        scope = current_run.get()
-        if scope and not scope.node.depth:
-            await in_thread(self._export, scope.journal.store, run.id, scope.state.length, context.get_current())
+        active = current_run.get()
+        if active and not active.node.depth:
+            await in_thread(self._export, active.journal.store, run.id, active.state.length, context.get_current())
 
     def flush(self) -> None:
-        """Wait until the spans so far have been sent. That also happens by itself, and when the process exits."""
+        """Wait until the spans so far have been sent. They are also sent in the background, and at exit."""
         if isinstance(self._provider, TracerProvider):
             self._provider.force_flush()
 
     def _export(self, store: Store, run_id: str, length: int, parent: context.Context) -> None:
         stored = store.load(run_id)
         stored = replace(stored, entries=stored.entries[:length])  # Another process may have resumed it already.
-        spans, due = Spans(store, stored), stretches(stored.entries)
-        first = len(due) - 1
-        while first and due[first - 1].was_cut_off:  # No hook ran at the end of those.
+        stretches = stretches_of(stored.entries)
+        first = len(stretches) - 1
+        while first and stretches[first - 1].was_interrupted:  # No hook ran at their end, so they were not sent.
             first -= 1
-        tracer, is_ours = self._connect()
-        for stretch in due[first:]:
-            for count, _ in enumerate(_emit(tracer, spans.of(stretch), parent, content=self._content), 1):
-                if not count % (_QUEUE // 2 if is_ours else 2 * _BATCH):  # A full queue drops spans.
-                    self.flush()
+        tracer = self._connect()
+        # A full queue drops spans, so wait for the exporter each time that half of the queue may be in use.
+        queue_size = _QUEUE_SIZE if isinstance(self._provider, _OwnProvider) else _DEFAULT_QUEUE_SIZE
+        spans = spans_of(store, stored, stretches[first:])
+        for count, _ in enumerate(_emit(tracer, spans, parent, content=self._content), 1):
+            if count % (queue_size // 2) == 0:
+                self.flush()
 
-    def _connect(self) -> tuple[trace.Tracer, bool]:
-        """On first use, since an application may set its provider after it has defined its agents."""
+    def _connect(self) -> trace.Tracer:
+        """The provider is chosen on first use, because an application may set its own after it defines its agents."""
         with self._lock:
             if self._provider is None:
                 self._provider = trace.get_tracer_provider()
                 if self._url or isinstance(self._provider, trace.ProxyTracerProvider):
                     self._provider = _OwnProvider()
-                    self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(self._url), _QUEUE))
+                    self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(self._url), _QUEUE_SIZE))
             self._tracer = self._tracer or _tracer(self._provider)
-            return self._tracer, isinstance(self._provider, _OwnProvider)
+            return self._tracer
 
 
 def export(
     store: Store, run_ids: Iterable[str], endpoint: str | None = None, *, since: float = 0, content: bool = False
 ) -> int:
-    """Send what these runs, and all below them, finished at `since` or later. Gives the number of spans."""
-    exporter, provider, ready = OTLPSpanExporter(_traces_url(endpoint)), _OwnProvider(), InMemorySpanExporter()
-    provider.add_span_processor(SimpleSpanProcessor(ready))
-    if isinstance(tracer := _tracer(provider), trace.NoOpTracer):
+    """Send what these runs, and all below them, finished at `since` or later. Returns the number of spans."""
+    exporter = OTLPSpanExporter(_traces_url(endpoint))
+    # The SDK's processors only log a failure, so the batches are collected here and given to the exporter directly.
+    unsent = InMemorySpanExporter()
+    provider = _OwnProvider()
+    provider.add_span_processor(SimpleSpanProcessor(unsent))
+    tracer = _tracer(provider)
+    if isinstance(tracer, trace.NoOpTracer):
         raise SetupError("OTEL_SDK_DISABLED is set, so no span can be exported.")
     sent = 0
 
     def send() -> None:
         nonlocal sent
-        if (batch := ready.get_finished_spans()) and exporter.export(batch) is not SpanExportResult.SUCCESS:
+        batch = unsent.get_finished_spans()
+        if batch and exporter.export(batch) is not SpanExportResult.SUCCESS:
             raise GoppiError(f"The OTLP receiver took {sent:,} spans and no more; check the endpoint and its headers.")
         sent += len(batch)
-        ready.clear()
+        unsent.clear()
 
     try:
-        roots = (span for run_id in run_ids for span in _finished(store, run_id) if span.end >= since)
-        made = (None for root in roots for _ in _emit(tracer, root, context.Context(), content=content))
-        for count, _ in enumerate(made, 1):
-            if not count % _BATCH:
+        spans = (span for run_id in run_ids for span in _finished_spans(store, run_id) if span.end >= since)
+        for count, _ in enumerate(_emit(tracer, spans, context.Context(), content=content), 1):
+            if count % _BATCH_SIZE == 0:
                 send()
         send()
     finally:
@@ -115,41 +124,44 @@ def export(
     return sent
 
 
-def _finished(store: Store, run_id: str) -> Iterator[Span]:
-    """Each run of a map or a workflow has traces of its own."""
-    with suppress(NotFound):  # It was announced and never began, or has just been pruned.
+def _finished_spans(store: Store, run_id: str) -> Iterator[Span]:
+    """A map or a workflow has no span. Each of its runs has traces of its own."""
+    with suppress(NotFound):  # The run is a child that never started, or it has just been pruned.
         stored = store.load(run_id)
         if stored.started.kind != "agent":
             for child in stored.state().children.tallies:
-                yield from _finished(store, child)
+                yield from _finished_spans(store, child)
             return
-        spans, found = Spans(store, stored), stretches(stored.entries)
-        yield from map(spans.of, found[:-1] if stored.is_claimed and found and not found[-1].ended else found)
+        stretches = stretches_of(stored.entries)
+        if stored.is_claimed and stretches and not stretches[-1].ended:
+            stretches.pop()  # A process is still at work on it.
+        yield from spans_of(store, stored, stretches)
 
 
-def _emit(tracer: trace.Tracer, span: Span, parent: context.Context, *, content: bool) -> Iterator[None]:
-    """Yields once for each span that it has ended."""
-    attributes = span.attributes | span.content if content else span.attributes
-    kind = trace.SpanKind.CLIENT if span.is_request else trace.SpanKind.INTERNAL
-    _key.set(span.key)
-    present = {name: value for name, value in attributes.items() if value is not None}
-    made = tracer.start_span(span.name, parent, kind, present, start_time=_nanoseconds(span.start))
-    if "error.type" in present:
-        made.set_status(trace.StatusCode.ERROR)
-    made.end(_nanoseconds(span.end))
-    yield
-    for child in span.children:
-        yield from _emit(tracer, child, trace.set_span_in_context(made, parent), content=content)
+def _emit(tracer: trace.Tracer, spans: Iterable[Span], parent: context.Context, *, content: bool) -> Iterator[None]:
+    """Give these spans and all below them to the tracer. It yields after each one, so that the caller can flush."""
+    for span in spans:
+        attributes = span.attributes | span.content if content else span.attributes
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        kind = trace.SpanKind.CLIENT if span.is_request else trace.SpanKind.INTERNAL
+        _span_key.set(span.key)
+        emitted = tracer.start_span(span.name, parent, kind, attributes, start_time=_nanoseconds(span.start))
+        if "error.type" in attributes:
+            emitted.set_status(trace.StatusCode.ERROR)
+        emitted.end(_nanoseconds(span.end))
+        yield
+        if span.children:
+            yield from _emit(tracer, span.children, trace.set_span_in_context(emitted, parent), content=content)
 
 
 class _JournalIds(IdGenerator):
-    """The same span has the same id however often it is exported, so a backend can tell."""
+    """Gives a span the same id each time that it is exported, so that a backend can recognise duplicates."""
 
     def generate_span_id(self) -> int:
-        return int(_key.get()[:16], 16)
+        return int(_span_key.get()[:16], 16)
 
     def generate_trace_id(self) -> int:
-        return int(_key.get(), 16)
+        return int(_span_key.get(), 16)
 
 
 class _OwnProvider(TracerProvider):

@@ -16,8 +16,7 @@ from goppi import Agent, Document, Image, Retries, RunError, Tool, tool
 from goppi.agent import config_of
 from goppi.core.history import History
 from goppi.core.values import decode, encode
-from goppi.reports.trace import trace_of
-from goppi.reports.trace_requests import request_of
+from goppi.reports.trace import request_of, trace_of
 from goppi.runtime.repairs import MOST_ATTEMPTS
 from goppi.testing import Fault, Reply, ScriptedModel, call
 from goppi.toolsets import Files

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from cli.goppi_shell import assert_one_line
 
-from goppi.reports.check_wording import changing_text, harmful_verb, says_when
+from goppi.reports.check import changing_text, harmful_verb, says_when
 
 NOW = datetime(2027, 3, 9, 22, 31, 5, tzinfo=UTC)
 PRELUDE = """

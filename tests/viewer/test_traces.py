@@ -6,10 +6,8 @@ from sample_runs import SYSTEM, TOOLS, blow_up, store
 from goppi import Limits, RunError, tool
 from goppi.core.entries import Asked
 from goppi.core.errors import NotFound
-from goppi.reports.trace import trace_of
-from goppi.reports.trace_comparison import compare, diff
-from goppi.reports.trace_findings import findings
-from goppi.reports.trace_requests import request_at, request_of
+from goppi.reports.compare import compare, diff
+from goppi.reports.trace import findings, request_at, request_of, trace_of
 from goppi.testing import Fault, ScriptedModel, call
 from goppi.viewer import charts
 
@@ -88,7 +86,7 @@ def test_a_blow_up_is_found_with_its_cause_and_steady_growth_is_not(shop):
 
 
 def test_a_spike_survives_in_the_chart_of_a_long_run(shop, monkeypatch):
-    monkeypatch.setattr(charts, "_MOST_BARS", 5)
+    monkeypatch.setattr(charts, "_MAX_BARS", 5)
     trace = traced(shop(blow_up(turns=20, at=9)).run("Go").id)
     chart = charts.token_chart(trace.run.turns, findings(trace))
     assert (len(chart.bars), chart.turns_a_bar) == (5, 4)
@@ -107,11 +105,11 @@ def test_the_timeline_leaves_out_the_wait_for_a_person(shop, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now() + 86_400)
     agent.approve(run.id, run.pending[0].id)
     trace = traced(agent.resume(run.id).id)
-    assert [(span.name, span.turn) for span in trace.spans] == [
+    assert [(interval.name, interval.turn) for interval in trace.intervals] == [
         *[("model", 1), ("slow", 1), ("broken attempts", 2), ("model", 2), ("pay", 2), ("model", 3)]
     ]
-    assert trace.spans[1].seconds >= 0.02
-    assert trace.spans[3].start <= trace.pauses[0] <= trace.spans[5].start + 1 < 86_400
+    assert trace.intervals[1].seconds >= 0.02
+    assert trace.intervals[3].start <= trace.pauses[0] <= trace.intervals[5].start + 1 < 86_400
     assert [incident.kind for incident in trace.incidents] == ["broken attempt", "paused", "resumed"]
 
 

@@ -21,7 +21,7 @@ from sample_runs import HOSTILE, SHOWN, TOKEN, TOOLS, blow_up, store
 from goppi import tool
 from goppi.testing import Fault, call, thinking
 from goppi.viewer import create_viewer, with_token
-from goppi.viewer.run_view import as_file
+from goppi.viewer.run_pages import as_file
 
 PATIENCE = 90  # Seconds; only a failure waits this long. A page that is slow to come refreshes every 30.
 pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * PATIENCE)]

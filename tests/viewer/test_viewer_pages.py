@@ -8,7 +8,7 @@ from sample_runs import TOOLS, blow_up, links_in, store, text_of
 from goppi import Image, Limits, tool, workflow
 from goppi.evals.evaluation import evaluate
 from goppi.testing import Clock, Fault, Reply, call, thinking
-from goppi.viewer import run_view
+from goppi.viewer import run_pages
 
 pytestmark = pytest.mark.usefixtures("_each_store")
 
@@ -127,7 +127,7 @@ def test_a_workflow_shows_its_steps_and_a_map_its_items_in_pages(shop, client, m
     assert "workflow nightly › map items ›" in text_of(client.get(f"/run?id={runs[0].id}"))
     assert (listed(client.get("/")), len(listed(client.get("/?children=true")))) == (["nightly"], 50)
 
-    monkeypatch.setattr(run_view, "_MOST_ADDED_UP", 20)
+    monkeypatch.setattr(run_pages, "_MAX_RUNS_TO_ADD_UP", 20)
     (added_up,) = links_in(client.get("/run?id=nightly"), r"spend\?")
     shown = re.search(r"Cost \$([\d.]+)", text_of(client.get(added_up)))[1]
     assert float(shown) == pytest.approx(
@@ -192,13 +192,13 @@ def test_a_file_holds_the_tree_with_whole_texts_and_only_its_own_links(shop, mon
     lead = shop(
         [[call("clerk", task="A"), call("clerk", task="B")], call("pay", to="A")], tools=[clerk.as_tool(), *TOOLS]
     )
-    page = run_view.as_file(store(), lead.run("Go").id)
+    page = run_pages.as_file(store(), lead.run("Go").id)
     ids, targets = re.findall(r' id="([^"]+)"', page), set(re.findall(r'(?:href|src|action)="([^"]*)"', page))
     assert len(ids) == len(set(ids)) and "#run-2-turn-1" in targets
     assert targets - {f"#{each}" for each in ids} == {"data:,"}
     assert page.count("가" * 90_000) == 2 and "needs approval" in page
-    monkeypatch.setattr(run_view, "MOST_RUNS_IN_A_FILE", 2)
-    assert "the first 2 runs" in run_view.as_file(store(), next(store().runs()).id)
+    monkeypatch.setattr(run_pages, "_MAX_RUNS_IN_A_FILE", 2)
+    assert "the first 2 runs" in run_pages.as_file(store(), next(store().runs()).id)
 
 
 def test_odd_text_in_an_address_is_no_fault_of_the_store(shop, client):

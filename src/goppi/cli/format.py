@@ -139,7 +139,7 @@ def how_to_continue(store: Store, stored: Stored, location: str | None) -> str:
 
     A subagent continues when its parent does. A map or a workflow continues when its code is run again.
     """
-    from goppi.reports.trace_tree import Lineage
+    from goppi.reports.tree import Lineage
 
     lineage = Lineage(store)
     state = lineage.continued_by(stored.state())

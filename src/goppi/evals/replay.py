@@ -31,7 +31,7 @@ from goppi.core.state import State
 from goppi.core.values import Json, decode, encode, text_block
 from goppi.evals.recording import RAN, Recording
 from goppi.evals.suite import Result
-from goppi.reports.trace_comparison import diff, pretty
+from goppi.reports.compare import diff, pretty
 from goppi.runtime.active_run import ActiveRun, current_run
 
 _DIFF_LINES, _LINE_LENGTH = 40, 160

@@ -1,11 +1,10 @@
-"""Where the money went: for one run with its children, or for a whole store."""
+"""The cost report shows where the money went, for one run with its children or for a whole store."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 
 from msgspec import Struct, structs
 
@@ -20,17 +19,20 @@ from goppi.store.charges import BROKEN, charges
 
 LISTED_RUNS = 10
 OTHER_RUNS = "(other runs)"
-_ROUNDING = 1e-6  # As a share of the total; the store keeps whole billionths of a dollar.
+# The store keeps whole billionths of a dollar, so a remainder below this share of the total is only rounding.
+_ROUNDING = 1e-6
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, kw_only=True):
+    """What one day, agent, model or tool has cost."""
+
     name: str
     usage: Usage
     cost: float
     saved: float
 
 
-class RunPart(Struct, frozen=True):
+class RunPart(Struct, frozen=True, kw_only=True):
     name: str  # The run's id.
     cost: float
     agent: str = ""
@@ -38,7 +40,10 @@ class RunPart(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
-    """The same tokens at another model's rates. The two differ if those depend on prompt sizes that are not known."""
+    """What the same tokens would cost on another model.
+
+    `least` and `most` differ if the model's rates depend on the size of each prompt, and the sizes are not known.
+    """
 
     model: str
     least: float
@@ -47,14 +52,14 @@ class Comparison(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Report:
-    """Each `by_` list adds up to `cost`. Days come in order, and the rest dearest first."""
+    """Each `by_` list adds up to `cost`. Days are in their order, and the other lists have the costliest first."""
 
     spends: list[Spend]
     by_run: list[RunPart]
     estimated: bool
-    requests: list[Usage] | None = None  # Each by itself, where they were read from the journals.
+    requests: list[Usage] | None = None  # The usage of each request. The store's daily sums do not have it.
 
-    @cached_property
+    @property
     def usage(self) -> Usage:
         return sum((spend.usage for spend in self.spends), Usage())
 
@@ -64,7 +69,7 @@ class Report:
 
     @property
     def saved(self) -> float:
-        """By caching, net of what writes and renewals cost."""
+        """What caching has saved, after the cost of cache writes and renewals."""
         return sum(spend.saved for spend in self.spends)
 
     @property
@@ -88,9 +93,10 @@ class Report:
         return self._by(lambda spend: spend.item)
 
     def compare(self, models: Sequence[str] = ()) -> list[Comparison]:
-        """By default with the current models, but for one that did all the work."""
+        """The default is all the current models, except one that did all of the work."""
         used = {plain_id(spend.model) for spend in self.spends}
-        return [self._on(model) for model in models or [model for model in CURRENT_MODELS if used != {model}]]
+        models = models or [model for model in CURRENT_MODELS if used != {model}]
+        return [self._priced_on(model) for model in models]
 
     def to_dict(self, models: Sequence[str] = ()) -> Json:
         def plain(parts: list[Part]) -> list[Json]:
@@ -110,13 +116,14 @@ class Report:
             "on": list(map(structs.asdict, self.compare(models))),
         }
 
-    def _by(self, name: Callable[[Spend], str]) -> list[Part]:
+    def _by(self, key_of: Callable[[Spend], str]) -> list[Part]:
         groups = defaultdict(list)
         for spend in self.spends:
-            groups[name(spend)].append(spend)
-        return sorted((summed(*group) for group in groups.items()), key=lambda part: (-part.cost, part.name))
+            groups[key_of(spend)].append(spend)
+        parts = [summed(key, spends) for key, spends in groups.items()]
+        return sorted(parts, key=lambda part: (-part.cost, part.name))
 
-    def _on(self, model: str) -> Comparison:
+    def _priced_on(self, model: str) -> Comparison:
         prices = tariff(model)
         if prices.estimated:
             raise SetupError(f"No price is known for {model!r:.80}; give a model such as {', '.join(CURRENT_MODELS)}.")
@@ -130,9 +137,12 @@ class Report:
 def of_run(
     store: Store, run_id: str, *, since: float | None = None, agent: str | None = None, runs: int = LISTED_RUNS
 ) -> Report:
-    """From the journals of the run and of all below it. `by_run` has what each spent itself."""
+    """Read the journals of the run and of all runs below it. In `by_run`, a run's cost leaves out its children."""
+    first_day = (since or 0) // DAY
     spends: list[Spend] = []
-    parts, requests, estimated, first_day = [], [], False, (since or 0) // DAY
+    parts = []
+    requests = []
+    estimated = False
     for state in _tree(store, run_id, set()):
         started = state.started
         if agent not in (None, started.agent):
@@ -140,38 +150,43 @@ def of_run(
         own = [
             Spend(day=c.day, agent=started.agent, model=c.model, item=c.item, usage=c.usage, cost=c.cost, saved=c.saved)
             for c in charges(state)
+            if c.day >= first_day
         ]
-        if own := [spend for spend in own if spend.day >= first_day]:
+        if own:
             spends += own
             estimated |= state.estimated
-            prompt = listed_prompt(state)
-            parts.append(RunPart(started.run_id, sum(spend.cost for spend in own), started.agent, prompt))
+            cost = sum(spend.cost for spend in own)
+            parts.append(RunPart(name=started.run_id, cost=cost, agent=started.agent, prompt=listed_prompt(state)))
         for kind in (state.turns, state.compactions, state.renewals, state.failed_requests):
             requests += [request.usage for request in kind if request.at // DAY >= first_day]
-    return Report(spends, _dearest(parts, spends, runs), estimated, requests)
+    return Report(spends=spends, by_run=_costliest(parts, spends, runs), estimated=estimated, requests=requests)
 
 
 def of_store(store: Store, *, since: float | None = None, agent: str | None = None, runs: int = LISTED_RUNS) -> Report:
-    """From the store's daily sums, so `since` stands for its whole UTC day. `by_run` has each with its children."""
+    """Read the store's daily sums, so `since` means the start of its UTC day. In `by_run`, children are included."""
     since = since and since // DAY * DAY
     spends = store.spending(since=since, agent=agent)
 
-    def within(run: RunRow) -> float:
-        if agent is None and run.started_at >= (since or 0):
-            return run.cost
-        return of_run(store, run.id, since=since, agent=agent).cost
+    def part_of(run: RunRow) -> RunPart:
+        # The listed cost is for the whole run. Its journals are read only if a filter may leave some of that out.
+        is_whole = agent is None and run.started_at >= (since or 0)
+        cost = run.cost if is_whole else of_run(store, run.id, since=since, agent=agent).cost
+        return RunPart(name=run.id, cost=cost, agent=run.agent, prompt=run.prompt)
 
-    parts = [RunPart(run.id, within(run), run.agent, run.prompt) for run in store.costliest(runs, since, agent)]
+    parts = map(part_of, store.costliest(runs, since, agent))
     models = {spend.model for spend in spends}
-    estimated = any(spend.item == BROKEN for spend in spends) or any(
-        not is_claude(model) or tariff(model).estimated for model in models
-    )
-    return Report(spends, _dearest(parts, spends, runs), estimated)
+    has_unknown_price = any(not is_claude(model) or tariff(model).estimated for model in models)
+    estimated = has_unknown_price or any(spend.item == BROKEN for spend in spends)
+    return Report(spends=spends, by_run=_costliest(parts, spends, runs), estimated=estimated)
 
 
 def summed(name: str, parts: Sequence[Spend | Part]) -> Part:
-    usage = sum((part.usage for part in parts), Usage())
-    return Part(name, usage, sum(part.cost for part in parts), sum(part.saved for part in parts))
+    return Part(
+        name=name,
+        usage=sum((part.usage for part in parts), Usage()),
+        cost=sum(part.cost for part in parts),
+        saved=sum(part.saved for part in parts),
+    )
 
 
 def hit_rate(usage: Usage) -> float:
@@ -183,17 +198,20 @@ def date_of(day: float) -> str:
     return datetime.fromtimestamp(day * DAY, UTC).date().isoformat()
 
 
-def _dearest(parts: Iterable[RunPart], spends: list[Spend], most: int) -> list[RunPart]:
-    listed = sorted((part for part in parts if part.cost), key=lambda part: -part.cost)[:most]
+def _costliest(parts: Iterable[RunPart], spends: list[Spend], count: int) -> list[RunPart]:
+    """The costliest runs, and one more part for all the others, so that the list adds up to the total."""
+    listed = sorted((part for part in parts if part.cost), key=lambda part: -part.cost)[:count]
     total = sum(spend.cost for spend in spends)
     rest = total - sum(part.cost for part in listed)
-    return [*listed, RunPart(OTHER_RUNS, rest)] if rest > total * _ROUNDING else listed
+    return [*listed, RunPart(name=OTHER_RUNS, cost=rest)] if rest > total * _ROUNDING else listed
 
 
 def _tree(store: Store, run_id: str, seen: set[str]) -> Iterator[State]:
+    """The run, and then each run below it, once."""
     seen.add(run_id)
-    yield (state := store.load(run_id).state())
+    state = store.load(run_id).state()
+    yield state
     for child in state.children.tallies:
         if child not in seen:
-            with suppress(NotFound):  # It was announced, and the process ended before it began.
+            with suppress(NotFound):  # The process ended after it recorded the child and before it started it.
                 yield from _tree(store, child, seen)

@@ -1,7 +1,8 @@
-"""Who is looking, and which requests are refused before anyone is asked.
+"""Who the visitor is, and which requests are refused whoever sends them.
 
-A browser sends a cookie to every port of a host, but only below the cookie's path. So each sign-in gets a folder with
-a random name, which holds all the pages and to which the cookie is kept. The server names it, never a link.
+A browser sends a cookie to every port of a host, so another server on that host could read it. But a cookie is sent
+only to addresses below its path. So each sign-in gets a folder with a random name. All pages are served in that
+folder, and it is the cookie's path. Only the server chooses the name, so a link cannot make it a known one.
 """
 
 import hmac
@@ -22,8 +23,8 @@ _FOLDER = re.compile(r"/(~[0-9a-f]{24})(?=/[^/]*\Z)")
 
 @dataclass(frozen=True)
 class Visitor:
-    name: str | None = None  # Recorded with each decision. Default: the user that the server runs as.
-    owner: str | None = None  # Sees only this owner's runs. None sees all, and the eval reports too.
+    name: str | None = None  # It is recorded with each decision. The default is the user that the server runs as.
+    owner: str | None = None  # The visitor sees only this owner's runs. With None, they see all runs and the evals.
     may_decide: bool = True
 
     def may_see(self, owner: str | None) -> bool:
@@ -34,11 +35,11 @@ Who: TypeAlias = Callable[[Request], Visitor | Awaitable[Visitor | None] | None]
 
 
 def token_of(request: Request) -> str | None:
-    """The token that is being signed in with, or else that of the `Authorization` header or the viewer's cookie."""
-    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    """The token from the sign-in form, or else from the `Authorization` header, or else from the viewer's cookie."""
     offered: str | None = getattr(request.state, "offered_token", None)
     if offered is not None:
         return offered or None
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     return bearer.strip() if scheme.lower() == "bearer" else _token_in_cookie(request) or None
 
 
@@ -53,33 +54,40 @@ def with_token(token: str, visitor: Visitor | None = None) -> Who:
 
 
 def with_ticket(app: ASGIApp, ticket: str, token: str) -> ASGIApp:
-    """`/TICKET` signs in, once. It is for a browser's command line, which every user of the machine can read."""
-    unused = {f"/{ticket}"}
+    """Let the address `/TICKET` sign in, but only once.
 
-    async def entrance(scope: Scope, receive: Receive, send: Send) -> None:
-        is_ticket = scope.get("path") in unused
-        if is_ticket:
-            unused.clear()
-        await (RedirectResponse(f"./?token={token}", 303) if is_ticket else app)(scope, receive, send)
+    Every user of a machine can read the command line that opens a browser, so the token itself must not be in it.
+    """
+    is_used = False
 
-    return entrance
+    async def app_with_ticket(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal is_used
+        if is_used or scope.get("path") != f"/{ticket}":
+            await app(scope, receive, send)
+            return
+        is_used = True
+        await RedirectResponse(f"./?token={token}", 303)(scope, receive, send)
+
+    return app_with_ticket
 
 
-def leave_folder(request: Request) -> None:
-    """Note the folder that the path has, if any, and route the request as if it had none."""
+def strip_folder(request: Request) -> None:
+    """If the path has a folder, remember it and remove it, so that the request is routed as if it had none."""
     if found := _FOLDER.search(request.scope["path"]):
-        request.state.folder, request.scope["path"] = found[1], _FOLDER.sub("", request.scope["path"])
+        request.state.folder = found[1]
+        request.scope["path"] = _FOLDER.sub("", request.scope["path"])
 
 
-def new_entrance(request: Request) -> str:
-    """Where to sign in next."""
-    return f"{'..' if _cookie(request) else '.'}/~{secrets.token_hex(12)}/sign-in"
+def new_sign_in_url(request: Request) -> str:
+    """The address for signing in, inside a new folder."""
+    return f"{'..' if _folder(request) else '.'}/~{secrets.token_hex(12)}/sign-in"
 
 
-def remember(request: Request, response: Response, token: str) -> None:
+def set_cookie(request: Request, response: Response, token: str) -> None:
     """An empty token signs out."""
-    # With no path, the browser keeps the cookie to the request's folder, even behind a proxy that renames the rest.
-    if name := _cookie(request):
+    # The cookie has the folder's name, so a server on another port cannot set one that replaces it.
+    # With no path given, the browser uses the request's folder. That also works behind a proxy that changes the prefix.
+    if name := _folder(request):
         secure = request.url.scheme == "https"
         response.set_cookie(name, quote(token, safe=""), path=None, secure=secure, httponly=True, samesite="strict")
 
@@ -89,14 +97,14 @@ def has_cookie(request: Request) -> bool:
 
 
 def is_foreign_host(request: Request, hosts: Collection[str] | None) -> bool:
-    """A site can point its own name at this machine, and the browser would then let it read the answers."""
+    """A site can point its own name at this machine (DNS rebinding). The browser would then let it read the pages."""
     host = request.headers.get("host", "").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return hosts is not None and name not in map(str.lower, hosts)
 
 
 def is_cross_site(request: Request) -> bool:
-    """Another port of this host counts too, though `SameSite` lets its requests carry our cookie."""
+    """Another port of this host counts as another site here, because `SameSite` does not keep our cookie from it."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
@@ -104,9 +112,10 @@ def is_cross_site(request: Request) -> bool:
 
 
 def _token_in_cookie(request: Request) -> str:
-    return unquote(request.cookies.get(name, "")) if (name := _cookie(request)) else ""
+    name = _folder(request)
+    return unquote(request.cookies.get(name, "")) if name else ""
 
 
-def _cookie(request: Request) -> str | None:
-    """It has the folder's name, so that another port cannot set one in its place. Outside a folder there is none."""
+def _folder(request: Request) -> str | None:
+    """A request outside a folder has no cookie."""
     return getattr(request.state, "folder", None)

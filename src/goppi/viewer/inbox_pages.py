@@ -1,4 +1,4 @@
-"""The calls that wait for a person, and that person's answers."""
+"""The page of pending calls, and the form with which a person decides one."""
 
 from contextlib import suppress
 from typing import Annotated, Literal
@@ -9,67 +9,75 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
 from goppi.core.errors import Conflict, NotFound, SetupError
-from goppi.reports.trace_tree import Lineage, Question
+from goppi.reports.tree import Lineage, PendingCall
 from goppi.runtime import control
-from goppi.viewer.links import PAGE, url
-from goppi.viewer.visit import Visit, Visiting
+from goppi.viewer.pages import PAGE_SIZE, CurrentVisit, Visit, url
 
 router = APIRouter()
 
 
-class Answer(BaseModel):
+class DecisionForm(BaseModel):
     run: str
-    approval_key: str  # The question as the page showed it.
+    approval_key: str  # It names the call as the page showed it.
     verdict: Literal["approved", "denied", "took effect", "had no effect"]
     reason: str = ""
     result: str = ""
-    back: str = ""  # The run whose page it was on; else it was the inbox.
+    back: str = ""  # The id of the run whose page had the form. It is empty for the inbox.
 
 
 @router.get("/inbox")
-def inbox(visit: Visiting, before: str = "", decided: str = "") -> Response:
-    lineage, last = Lineage(visit.store), None
-    questions: list[Question] = []
+def inbox(visit: CurrentVisit, before: str = "", decided: str = "") -> Response:
+    lineage = Lineage(visit.store)
+    pending: list[PendingCall] = []
+    last = None
     for run in visit.store.runs(status="waiting", owner=visit.visitor.owner, children=True, before=before or None):
-        if len(questions) >= PAGE:
-            last = questions[-1].state.started.run_id
+        if len(pending) >= PAGE_SIZE:
+            last = pending[-1].state.started.run_id
             break
         if run.kind == "agent":
-            with suppress(NotFound):  # Pruned just now.
-                questions += lineage.questions(visit.store.load(run.id).state())
+            with suppress(NotFound):  # The run has just been pruned.
+                pending += lineage.pending_calls(visit.store.load(run.id).state())
     hint = visit.hint(visit.load(decided)) if decided else None
-    return visit.page("inbox.html", questions=questions, before=before, last=last, decided=decided, hint=hint)
+    return visit.page("inbox.html", pending=pending, before=before, last=last, decided=decided, hint=hint)
 
 
 @router.post("/decide")
-async def decide(visit: Visiting, answer: Annotated[Answer, Form()]) -> Response:
+async def decide(visit: CurrentVisit, form: Annotated[DecisionForm, Form()]) -> Response:
     if not visit.visitor.may_decide:
-        raise HTTPException(403, "You may look at runs, but not decide for them.")
-    root = await run_in_threadpool(_record, visit, answer)
+        raise HTTPException(403, "You may look at runs, but not decide their calls.")
+    root_id = await run_in_threadpool(_record, visit, form)
     if visit.on_decided:
-        await visit.on_decided(root)
-    return RedirectResponse(url("run", id=answer.back) if answer.back else url("inbox", decided=answer.run), 303)
+        await visit.on_decided(root_id)
+    return RedirectResponse(url("run", id=form.back) if form.back else url("inbox", decided=form.run), 303)
 
 
-def _record(visit: Visit, answer: Answer) -> str:
-    """Gives the id of the root run."""
-    state, lineage = visit.load(answer.run).state(), Lineage(visit.store)
-    question = next((each for each in lineage.questions(state) if each.approval_key == answer.approval_key), None)
-    if not question:
-        raise Conflict("Your answer was not recorded: that call has been decided, or its run has moved on.")
-    reason, result = (text.replace("\r\n", "\n").strip() for text in (answer.reason, answer.result))
-    settles = answer.verdict not in ("approved", "denied")
-    if settles and not result:
-        raise SetupError("Say what the model is to be told that the call returned.")
+def _record(visit: Visit, form: DecisionForm) -> str:
+    """Store the decision, and return the id of the root run."""
+    state = visit.load(form.run).state()
+    lineage = Lineage(visit.store)
+    call = next((each.call for each in lineage.pending_calls(state) if each.approval_key == form.approval_key), None)
+    if not call:
+        raise Conflict("Your decision was not recorded: that call has been decided, or its run has moved on.")
+    verdict: Literal["approved", "denied", "settled"] = "settled"
+    if form.verdict == "approved" or form.verdict == "denied":
+        verdict = form.verdict
+    result = _typed_text(form.result)
+    if verdict == "settled" and not result:
+        raise SetupError("Enter the result that the model should get for this call.")
     control.decide(
         visit.store,
-        answer.run,
-        question.call.id,
-        answer.verdict if answer.verdict in ("approved", "denied") else "settled",
+        form.run,
+        call.id,
+        verdict,
         by=visit.visitor.name,
-        reason=reason or None,
+        reason=_typed_text(form.reason) or None,
         result=result,
-        is_error=answer.verdict == "had no effect",
-        approval_key=answer.approval_key,
+        is_error=form.verdict == "had no effect",
+        approval_key=form.approval_key,
     )
-    return [*lineage.above(state), state][0].started.run_id
+    return lineage.from_root(state)[0].started.run_id
+
+
+def _typed_text(text: str) -> str:
+    """A browser sends each line break in a text area as CRLF."""
+    return text.replace("\r\n", "\n").strip()

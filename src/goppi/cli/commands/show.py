@@ -49,7 +49,7 @@ def show(
         return
     trace = trace_of(opened, opened.load(run_id))
     if request is not None:
-        from goppi.reports.trace_requests import request_of
+        from goppi.reports.trace import request_of
 
         print_json(decode(request_of(opened, trace, request).body))
     elif json:
@@ -61,7 +61,7 @@ def show(
 def write_html(store: "Store", run_id: str, path: str | None) -> None:
     from goppi.cli.format import script_notice
     from goppi.evals import files
-    from goppi.viewer.run_view import as_file
+    from goppi.viewer.run_pages import as_file
 
     page = as_file(store, run_id, script_notice(store.load(run_id)))
     target = Path(path or re.sub(r"^\.|[^\w.-]", "_", run_id)[:60] + ".html")
@@ -74,8 +74,8 @@ def write_html(store: "Store", run_id: str, path: str | None) -> None:
 
 def _print_run(store: "Store", trace: "Trace", location: str | None, full: bool) -> None:
     from goppi.cli.format import Hints, how_to_continue, print_pending_calls, print_turns
-    from goppi.reports.trace_findings import findings
-    from goppi.reports.trace_tree import Lineage
+    from goppi.reports.trace import findings
+    from goppi.reports.tree import Lineage
 
     run = trace.run
     incidents = trace.incidents_by_turn()
@@ -148,7 +148,7 @@ def _print_incidents(incidents: "list[Incident]", full: bool) -> None:
 
 def _print_children(store: "Store", trace: "Trace", full: bool) -> None:
     from goppi.cli.format import RUN_COLUMNS, run_cells
-    from goppi.reports.trace_tree import branches
+    from goppi.reports.tree import branches
 
     statuses = trace.statuses()
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(statuses.values()).most_common())

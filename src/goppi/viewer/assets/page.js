@@ -6,14 +6,14 @@ let served = main.innerHTML;
 
 function prepare() {
   for (const time of all("time")) time.textContent = new Date(time.dateTime).toLocaleString("sv-SE");
-  // The second half of a double click must not answer the call that has just come in the first one's place.
+  // The first click of a double click decides a call. The second must not decide the call that takes its place.
   for (const button of all("form.decision button")) {
     button.disabled = true;
     setTimeout(() => (button.disabled = false), 500);
   }
 }
 
-// By a key's place and not its letter, so that they also work while the keyboard is in Hangul.
+// j and k are matched by their place on the keyboard, so that they also work while it types Hangul.
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches(FIELDS)) return;
   const step = { KeyJ: 1, KeyK: -1 }[event.code];
@@ -34,7 +34,7 @@ function isInUse() {
   const edited = (input) => input.value !== input.defaultValue || input.checked !== input.defaultChecked;
   const chosen = all("option").some((option) => option.index && option.selected !== option.defaultSelected);
   const typing = all("input").some(edited) || document.activeElement.matches(FIELDS);
-  const clicking = main.matches(":active"); // A click on what is replaced before the button comes up is lost.
+  const clicking = main.matches(":active"); // A click is lost if its element is replaced while the button is down.
   return chosen || typing || clicking || !getSelection().isCollapsed;
 }
 
@@ -59,7 +59,7 @@ async function refresh() {
   }
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
   const changed = fresh.innerHTML !== served;
-  // Another call's Approve button must never slide under the pointer.
+  // A page with a decision form is never replaced, because another call's Approve button could end up under the pointer.
   const frozen = changed && main.querySelector("form.decision");
   const text = frozen ? "This page has changed: reload it" : "Live";
   if (news.textContent !== text) news.textContent = text;
@@ -70,14 +70,15 @@ async function refresh() {
 
 async function follow() {
   for (let took = 0; main.hasAttribute("data-live"); ) {
-    await new Promise((done) => setTimeout(done, Math.max(1000, 10 * took))); // A dear page is asked for rarely.
+    await new Promise((done) => setTimeout(done, Math.max(1000, 10 * took))); // A slow page is fetched less often.
     const began = performance.now();
     if (!document.hidden) await refresh().catch(console.error);
     took = Math.min(performance.now() - began, 3000);
   }
 }
 
-// The cookie is kept to one folder, which a bookmark or a colleague's link does not have. Storage is kept to our port.
+// The cookie works only in one folder, and a bookmark or a colleague's link has another folder or none.
+// So the folder is remembered in localStorage, which servers on other ports cannot read.
 function findFolder() {
   const [, base, folder, page] = location.pathname.match(/^(.*?\/)(~[0-9a-f]{24}\/)?([^/]*)$/);
   const key = `goppi ${base}`;
