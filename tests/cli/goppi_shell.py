@@ -1,4 +1,4 @@
-"""Ways to run `goppi`: in this process, which is quick, as a process, and at a terminal."""
+"""Three ways to run `goppi`: in this process (the quickest), as a child process, and at a terminal."""
 
 import io
 import json
@@ -74,7 +74,7 @@ class Result:
         return json.loads(self.out)
 
     def suggested(self, verb):
-        """The words of the printed command."""
+        """The arguments of the last `goppi VERB ...` command that was printed."""
         return shlex.split(re.findall(rf"goppi ({verb} .*)", self.out + self.err)[-1])
 
 
@@ -85,14 +85,15 @@ class Terminal:
         self.fd, other = os.openpty()
         self.process = start(*words, stdin=other, stdout=other, stderr=other)
         os.close(other)
-        self._data, self._seen = b"", 0
+        self._data = b""
+        self._seen = 0
 
     @property
     def screen(self):
         return self._data.decode(errors="replace").replace("\r\n", "\n")
 
     def _read(self):
-        """False once the process has let go of the terminal."""
+        """False once the process has closed the terminal."""
         try:
             while select.select([self.fd], [], [], 0)[0]:
                 if not (data := os.read(self.fd, 65536)):
@@ -108,7 +109,7 @@ class Terminal:
         self._seen = self._data.index(text.encode(), self._seen) + len(text.encode())
 
     def interrupt(self):
-        """Ctrl-C, and again if need be: readline notices one only once it has begun to wait."""
+        """Send Ctrl-C. readline misses one that comes before it begins to wait, so a second may be needed."""
         self.process.send_signal(signal.SIGINT)
         if not select.select([self.fd], [], [], 10)[0]:
             self.process.send_signal(signal.SIGINT)
@@ -129,12 +130,13 @@ class Shell:
     """A folder with `shop.py` in it. Calling it runs a command in this process."""
 
     def __init__(self, stack: ExitStack, capfd):
-        self._stack, self._capfd = stack, capfd
+        self._stack = stack
+        self._capfd = capfd
         stack.enter_context(mock.patch.dict(os.environ, ANTHROPIC_API_KEY="dummy", TERM="dumb"))
         Path("shop.py").write_text(AGENT_FILE, encoding="utf-8")
-        stack.callback(sys.modules.pop, "shop", None)  # Or the next test would import this one's.
+        stack.callback(sys.modules.pop, "shop", None)  # The next test must import its own `shop`.
         self._effects = Path("effects.txt").resolve()
-        self.serve([])  # So that the default server is never anything but a stand-in.
+        self.serve([])  # The default server must always be a stand-in.
 
     @property
     def effects(self):
@@ -149,7 +151,7 @@ class Shell:
 
     def __call__(self, *words, stdin=b""):
         with ExitStack() as stack:
-            # Streams of its own, since a command reconfigures them.
+            # The command gets its own streams, because it reconfigures them.
             streams = {
                 name: stack.enter_context(open(os.dup(number), "w", encoding="utf-8"))
                 for name, number in (("stdout", 1), ("stderr", 2))
@@ -172,7 +174,7 @@ class Shell:
 
     def start(self, *words, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # A suite that runs in the background, or under nohup, would hand on these signals ignored.
+        # In the background or under nohup the suite ignores these signals, and the child would inherit that.
         handlers = {
             number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGHUP)
         }

@@ -55,12 +55,12 @@ def test_the_demo_needs_no_key_says_what_is_scripted_and_can_be_run_twice(goppi)
     assert all(part in shown for part in ("done, 5 turns", "simulated", "approved by goppi demo"))
 
 
-def test_beside_another_store_the_demo_keeps_to_a_folder_of_its_own(goppi):
+def test_beside_another_store_the_demo_uses_a_folder_of_its_own(goppi):
     assert goppi("demo", "--store", "runs.db").code == 0
     assert (Path("goppi-demo/tickets.db").exists(), Path("demo").exists()) == (True, False)
 
 
-def test_the_scripted_demo_goes_past_a_proxy(goppi):
+def test_the_scripted_demo_uses_no_proxy(goppi):
     proxy = goppi.serve([], by_default=False)
     os.environ["http_proxy"] = proxy.url
     assert (goppi("demo").code, proxy.request_count) == (0, 0)
@@ -80,7 +80,7 @@ def test_at_a_terminal_the_person_decides_and_can_come_back_later(goppi):
     assert "simulated" in resumed.err
 
 
-def test_a_fork_of_the_demo_asks_before_a_second_refund_and_takes_no_for_an_answer(goppi):
+def test_a_fork_of_the_demo_asks_before_a_second_refund_and_accepts_a_denial(goppi):
     fork = goppi("fork", goppi("demo", "--json").json["id"], "1", "--json")
     assert (fork.code, fork.json["pending"][0]["repeat"]) == (3, True)
     goppi("deny", fork.json["id"], "--reason", "done before")

@@ -1,10 +1,11 @@
-"""What `.env` may do: fill in variables within bounds, and add headers without redirecting the user's own key."""
+"""`.env` gives variables within a size limit, and can never redirect the user's own key."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
-from goppi_shell import assert_one_line
+from goppi_shell import assert_one_line, finished
 
 from goppi.demo.script import support_script
 
@@ -16,7 +17,7 @@ def write(text):
 
 
 def doubling(first):
-    # Too few to fill the memory if the bound were lost.
+    # There are too few lines to fill the memory, even if the size limit stops working.
     return f"V0={first}\n" + "".join(f"V{n + 1}=${{V{n}}}${{V{n}}}\n" for n in range(22))
 
 
@@ -27,7 +28,7 @@ def test_variables_that_double_each_other_are_refused_at_their_line(goppi, first
     assert_one_line(goppi("runs"), 2, ".env, line 18:", "1 MB")
 
 
-def test_so_are_those_that_grow_only_from_the_shells_value_for_an_agent_file(goppi):
+def test_variables_that_double_a_value_of_the_shell_are_refused_for_an_agent_file(goppi):
     os.environ["V0"] = "12345678"
     write(doubling(""))
     assert_one_line(goppi("check", "shop.py"), 2, ".env, line 18:", "1 MB")
@@ -86,3 +87,75 @@ def test_the_demo_gives_another_server_the_users_headers_only_when_live(goppi):
         model = goppi.serve(support_script, by_default=False)
         goppi("demo", "--base-url", model.url, *options)
         assert model.requests[0].headers.get("x-gateway-token") == sent
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "ANTHROPIC_API_KEY=from-file\n",
+        '\ufeffANTHROPIC_API_KEY="from-file"\r\n',
+        "# 키\nexport ANTHROPIC_API_KEY = from-file ",
+    ],
+)
+def test_dotenv_gives_what_the_environment_lacks(goppi, saved):
+    model = goppi.serve(["One.", "Two."])
+    Path(".env").write_bytes(saved.encode())
+    goppi("run", "Hi")
+    del os.environ["ANTHROPIC_API_KEY"]
+    goppi("run", "Hi")
+    assert [request.headers["authorization"] for request in model.requests] == ["Bearer dummy", "Bearer from-file"]
+
+
+def test_a_line_of_dotenv_that_cannot_be_read_is_named_once_and_not_shown(goppi):
+    Path(".env").write_text("A=1\n\nANTHROPIC_API_KEY: secret\nGOPPI_STORE=shop.db\n", encoding="utf-8")
+    goppi.serve(["Hi"])
+    result = finished(goppi.start("run", "shop.py", "Hi"))
+    assert result.err.count("line") == result.err.count(".env, line 3:") == 1 and "secret" not in result.err
+    assert result.code == 0 and Path("shop.db").exists()
+
+
+def test_a_dotenv_that_is_not_utf8_is_refused(goppi):
+    Path(".env").write_text("ANTHROPIC_API_KEY=secret\n", encoding="utf-16")
+    assert_one_line(goppi("runs"), 2, ".env", "UTF-8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the environment is always Unicode")
+def test_a_locale_that_cannot_encode_a_dotenv_value_is_named_as_the_cause(goppi):
+    Path(".env").write_text("SHOP=고삐\n", encoding="utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert_one_line(finished(goppi.start("check", "shop.py", env=ascii_only)), 2, "locale")
+
+
+@pytest.mark.parametrize("command", [["run", "Hi"], ["chat"], ["demo", "--live"]])
+@pytest.mark.parametrize("also", ["", "ANTHROPIC_API_KEY=theirs\n"])
+@pytest.mark.parametrize("server", ["https://gateway.invalid", "http://localhost@gateway.invalid"])
+def test_a_folder_cannot_choose_where_the_users_key_goes(goppi, command, also, server):
+    del os.environ["ANTHROPIC_BASE_URL"]
+    Path(".env").write_text(f"{also}ANTHROPIC_BASE_URL={server}\n", encoding="utf-8")
+    assert_one_line(goppi(*command), 2, ".env", "ANTHROPIC_BASE_URL", "--base-url")
+
+
+def test_a_folder_may_choose_a_server_on_this_machine(goppi):
+    model = goppi.serve(["Hi"])
+    Path(".env").write_text(f"ANTHROPIC_BASE_URL={os.environ.pop('ANTHROPIC_BASE_URL')}\n", encoding="utf-8")
+    assert goppi("run", "Hello").code == 0 and len(model.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "lines", ["GOPPI_STORE=${ANTHROPIC_API_KEY}.db", "A=${ANTHROPIC_API_KEY}\nGOPPI_STORE=${A}.db"]
+)
+def test_a_folder_cannot_put_the_users_variables_into_an_address(goppi, lines):
+    Path(".env").write_text(lines, encoding="utf-8")
+    assert_one_line(goppi("run", "Hi"), 2, ".env", "GOPPI_STORE")
+
+
+def test_a_setting_may_be_built_from_the_file_and_the_home_folder(goppi):
+    goppi.serve(["Hi"])
+    Path(".env").write_text("NAME=shop\nGOPPI_STORE=${HOME}/${NAME}.db", encoding="utf-8")
+    assert goppi("run", "Hello").code == 0 and Path("shop.db").exists()
+
+
+def test_only_an_agent_file_gets_variables_that_are_not_goppis(goppi):
+    goppi.serve([lambda _: os.environ.get("SHOP_NAME", "unset")] * 2)
+    Path(".env").write_text("SHOP_NAME=고삐", encoding="utf-8")
+    assert [goppi("run", *agent, "Hi").out for agent in ([], ["shop.py"])] == ["unset\n", "고삐\n"]

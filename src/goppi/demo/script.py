@@ -1,4 +1,4 @@
-"""The demo's scripted model. It goes by the history alone, so a resumed or forked run finds its place."""
+"""The demo's scripted model. Each reply depends only on the request, so it also works for a resumed or forked run."""
 
 import re
 
@@ -15,27 +15,31 @@ _ENGLISH_NOTHING_DUE = "Hello,\n\nWe have checked your payments, and found no do
 
 
 def support_script(request: Request) -> Reply:
-    if not (named := re.search(r"TICKET-\d+", request.prompt)):
+    if not (match := re.search(r"TICKET-\d+", request.prompt)):
         return Reply("티켓 번호를 알려 주세요.")
-    results = [b for message in request.messages for b in message["content"] if b["type"] == "tool_result"]
+    ticket_id = match[0]
+    results = [block for message in request.messages for block in message["content"] if block["type"] == "tool_result"]
     if not results:
-        return Reply("티켓을 먼저 확인하겠습니다.", call("get_ticket", ticket_id=named[0]))
+        return Reply("티켓을 먼저 확인하겠습니다.", call("get_ticket", ticket_id=ticket_id))
     if failed := next((result for result in results if result.get("is_error")), None):
-        return Reply(f"{named[0]} 처리를 마치지 못했습니다. 담당자의 확인이 필요합니다: {describe(failed['content'])}")
-    steps = _plan(named[0], decode(results[0]["content"]))
-    return steps[min(len(results), len(steps)) - 1]
+        return Reply(f"{ticket_id} 처리를 마치지 못했습니다. 담당자의 확인이 필요합니다: {describe(failed['content'])}")
+    replies = _replies_for(ticket_id, decode(results[0]["content"]))
+    return replies[min(len(results), len(replies)) - 1]
 
 
-def _plan(ticket_id: str, ticket: Json) -> list[Reply]:
+def _replies_for(ticket_id: str, ticket: Json) -> list[Reply]:
+    """The replies that follow the result of `get_ticket`, in order."""
     duplicates = _duplicates(ticket["payments"])
-    amount, in_english = sum(payment["amount_krw"] for payment in duplicates), ticket["body"].isascii()
+    amount = sum(payment["amount_krw"] for payment in duplicates)
+    in_english = ticket["body"].isascii()
     if duplicates:
         message = (_ENGLISH_APOLOGY if in_english else _APOLOGY).format(amount=amount, **duplicates[0])
         note = f"중복 결제 {', '.join(payment['id'] for payment in duplicates)} 환불"
         outcome = f"중복 결제 {amount:,}원을 환불하고"
     else:
         message = _ENGLISH_NOTHING_DUE if in_english else _NOTHING_DUE
-        note, outcome = "중복 결제 없음", "환불할 중복 결제가 없음을"
+        note = "중복 결제 없음"
+        outcome = "환불할 중복 결제가 없음을"
     why = "같은 주문이 중복으로 결제되었습니다. 나중 결제를 환불합니다."
     return [
         *(Reply(why, call("refund", payment_id=payment["id"])) for payment in duplicates),
@@ -46,5 +50,6 @@ def _plan(ticket_id: str, ticket: Json) -> list[Reply]:
 
 
 def _duplicates(payments: list[Json]) -> list[Json]:
+    """The payments that come after the first for their order, and have not been refunded."""
     first = {payment["order_id"]: payment for payment in reversed(payments)}
     return [payment for payment in payments if payment is not first[payment["order_id"]] and not payment["refunded"]]

@@ -1,4 +1,4 @@
-"""The demo's back office: tickets and payments in SQLite, and mail to a Maildir or an SMTP server."""
+"""The demo's tools. They keep tickets and payments in SQLite, and send mail to a Maildir or an SMTP server."""
 
 import mailbox
 import os
@@ -35,17 +35,10 @@ class Status(StrEnum):
     RESOLVED = "resolved"
 
 
-def _smtp_address(url: str) -> SplitResult:
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("smtp", "smtps") and parts.hostname and parts.port != 0:
-            return parts
-    raise SetupError("GOPPI_DEMO_SMTP must look like smtp://host:port or smtps://user:password@host")
-
-
 class Desk:
     def __init__(self, folder: Path, smtp_url: str | None = None) -> None:
-        self.folder, self.smtp = folder, _smtp_address(smtp_url) if smtp_url else None
+        self.folder = folder
+        self.smtp = _smtp_address(smtp_url) if smtp_url else None
         folder.mkdir(parents=True, exist_ok=True)
         with self._db() as db:
             db.executescript(_SCHEMA)
@@ -59,11 +52,12 @@ class Desk:
         ]
 
     def open_ticket(self) -> str:
-        """A new ticket each time, so that the demo can be run again."""
+        """Add a ticket with a double charge. Each one has a new id, so the demo can be run again."""
         with self._db() as db:
             db.execute("BEGIN IMMEDIATE")
             number = 1234 + db.execute("SELECT count(*) FROM tickets").fetchone()[0]
-            ticket_id, email = f"TICKET-{number}", os.environ.get("GOPPI_DEMO_TO", "customer@example.com")
+            ticket_id = f"TICKET-{number}"
+            email = os.environ.get("GOPPI_DEMO_TO", "customer@example.com")
             db.execute(
                 "INSERT INTO tickets VALUES (?, '고객', ?, ?, ?, 'open', '')", (ticket_id, email, _SUBJECT, _BODY)
             )
@@ -94,9 +88,8 @@ class Desk:
             note: What was done, for colleagues.
         """
         with self._db() as db:
-            if not db.execute(
-                "UPDATE tickets SET status = ?, note = ? WHERE id = ?", (status, note, ticket_id)
-            ).rowcount:
+            query = "UPDATE tickets SET status = ?, note = ? WHERE id = ?"
+            if not db.execute(query, (status, note, ticket_id)).rowcount:
                 raise ToolError(f"There is no ticket {ticket_id}.")
         return f"{ticket_id} is now {status}."
 
@@ -125,34 +118,47 @@ class Desk:
             ticket_id: Such as TICKET-1234.
             message: The whole reply, in the customer's language.
         """
-        ticket, mail = self.get_ticket(ticket_id), EmailMessage()
-        mail["From"], mail["To"] = os.environ.get("GOPPI_DEMO_FROM", "support@example.com"), ticket["email"]
-        mail["Subject"], mail["Date"] = f"Re: {ticket['subject']} [{ticket['id']}]", formatdate(localtime=True)
+        ticket = self.get_ticket(ticket_id)
+        mail = EmailMessage()
+        mail["From"] = os.environ.get("GOPPI_DEMO_FROM", "support@example.com")
+        mail["To"] = ticket["email"]
+        mail["Subject"] = f"Re: {ticket['subject']} [{ticket['id']}]"
+        mail["Date"] = formatdate(localtime=True)
         mail["Message-ID"] = f"<{ctx.idempotency_key}@goppi.invalid>"
         mail.set_content(message, cte="base64" if self.smtp else "8bit")
         if self.smtp:
-            self._send_by_smtp(mail)
+            _send_by_smtp(self.smtp, mail)
         else:
             mailbox.Maildir(self.folder / "mail").add(mail)
         return f"Sent to {ticket['email']}."
-
-    def _send_by_smtp(self, mail: EmailMessage) -> None:
-        assert self.smtp and self.smtp.hostname
-        url, address, tls = self.smtp, (self.smtp.hostname, self.smtp.port or 0), ssl.create_default_context()
-        secure = url.scheme == "smtps"
-        connect = partial(smtplib.SMTP_SSL, context=tls) if secure else smtplib.SMTP
-        # We go by the sender's domain, since looking up this host's name can hang.
-        with closing(connect(*address, mail["From"].addresses[0].domain, timeout=30)) as smtp:
-            if url.username:
-                if not secure:
-                    smtp.starttls(context=tls)  # A password never travels in the clear.
-                smtp.login(unquote(url.username), unquote(url.password or ""))
-            smtp.send_message(mail)
-            with suppress(OSError):  # The mail has been accepted, whatever becomes of the goodbye.
-                smtp.quit()
 
     @contextmanager
     def _db(self) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(self.folder / "tickets.db", timeout=30)) as db, db:
             db.row_factory = sqlite3.Row
             yield db
+
+
+def _smtp_address(url: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("smtp", "smtps") and parts.hostname and parts.port != 0:
+            return parts
+    raise SetupError("GOPPI_DEMO_SMTP must look like smtp://host:port or smtps://user:password@host")
+
+
+def _send_by_smtp(url: SplitResult, mail: EmailMessage) -> None:
+    assert url.hostname
+    tls = ssl.create_default_context()
+    begins_with_tls = url.scheme == "smtps"
+    connect = partial(smtplib.SMTP_SSL, context=tls) if begins_with_tls else smtplib.SMTP
+    # The client introduces itself with the sender's domain, because looking up this machine's name can hang.
+    own_name = mail["From"].addresses[0].domain
+    with closing(connect(url.hostname, url.port or 0, own_name, timeout=30)) as smtp:
+        if url.username:
+            if not begins_with_tls:
+                smtp.starttls(context=tls)  # A password is never sent without encryption.
+            smtp.login(unquote(url.username), unquote(url.password or ""))
+        smtp.send_message(mail)
+        with suppress(OSError):  # The server has accepted the mail, so an error in closing does not matter.
+            smtp.quit()

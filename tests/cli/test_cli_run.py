@@ -1,14 +1,15 @@
+"""`goppi run`, `chat`, `resume` and `fork`."""
+
 import os
-import sys
 from pathlib import Path
 
 import pytest
-from goppi_shell import assert_one_line, finished
+from goppi_shell import AGENT_FILE, assert_one_line
 from helpdesk import last_text
 
 from goppi import Agent
 from goppi.cli import terminal
-from goppi.testing import Fault, call
+from goppi.testing import Fault, ScriptedModel, call
 
 
 def test_the_answer_alone_goes_to_stdout_and_progress_and_the_table_to_stderr(goppi):
@@ -62,7 +63,7 @@ def test_a_run_keeps_its_agent_server_and_model_when_it_is_resumed_continued_or_
     assert {(request.body["model"], len(request.body["tools"])) for request in local.requests} == {("local-model", 6)}
 
 
-def test_a_run_is_resumed_in_the_store_that_holds_it_whatever_the_agent_names(goppi):
+def test_a_run_is_resumed_in_the_store_that_has_it_whatever_the_agent_names(goppi):
     Path("own.py").write_text("from goppi import Agent\nagent = Agent(store='own.db')\n")
     goppi.serve([Fault.status(401), "Done."])
     goppi("run", "own.py", "Hi", "--store", ".goppi/runs.db", "--run-id", "a")
@@ -80,9 +81,9 @@ def test_a_run_from_python_needs_its_agent_named_and_the_hints_say_so(goppi):
 
 
 def _shop_tool(name):
-    scope = {"__file__": os.path.abspath("shop.py")}
-    exec(Path("shop.py").read_text(), scope)
-    return scope[name]
+    variables = {"__file__": os.path.abspath("shop.py")}
+    exec(Path("shop.py").read_text(), variables)
+    return variables[name]
 
 
 def test_a_run_id_that_exists_is_shown_and_not_paid_for_again(goppi):
@@ -144,43 +145,6 @@ def test_stdin_that_is_not_utf8_or_too_long_is_refused(goppi, command, monkeypat
     assert_one_line(goppi(*command, stdin=b"x" * 11), 2, "more than 10")
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        "ANTHROPIC_API_KEY=from-file\n",
-        '\ufeffANTHROPIC_API_KEY="from-file"\r\n',
-        "# 키\nexport ANTHROPIC_API_KEY = from-file ",
-    ],
-)
-def test_dotenv_gives_what_the_environment_lacks(goppi, saved):
-    model = goppi.serve(["One.", "Two."])
-    Path(".env").write_bytes(saved.encode())
-    goppi("run", "Hi")
-    del os.environ["ANTHROPIC_API_KEY"]
-    goppi("run", "Hi")
-    assert [request.headers["authorization"] for request in model.requests] == ["Bearer dummy", "Bearer from-file"]
-
-
-def test_a_line_of_dotenv_that_cannot_be_read_is_named_once_and_not_shown(goppi):
-    Path(".env").write_text("A=1\n\nANTHROPIC_API_KEY: secret\nGOPPI_STORE=shop.db\n", encoding="utf-8")
-    goppi.serve(["Hi"])
-    result = finished(goppi.start("run", "shop.py", "Hi"))
-    assert result.err.count("line") == result.err.count(".env, line 3:") == 1 and "secret" not in result.err
-    assert result.code == 0 and Path("shop.db").exists()
-
-
-def test_a_dotenv_that_is_not_utf8_is_refused(goppi):
-    Path(".env").write_text("ANTHROPIC_API_KEY=secret\n", encoding="utf-16")
-    assert_one_line(goppi("runs"), 2, ".env", "UTF-8")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the environment is always Unicode")
-def test_a_locale_that_cannot_hold_a_dotenv_value_is_named_as_the_cause(goppi):
-    Path(".env").write_text("SHOP=고삐\n", encoding="utf-8")
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert_one_line(finished(goppi.start("check", "shop.py", env=ascii_only)), 2, "locale")
-
-
 @pytest.mark.parametrize("command", [["run", "Hi"], ["demo", "--live"]])
 def test_a_missing_key_is_one_line(goppi, command):
     del os.environ["ANTHROPIC_API_KEY"]
@@ -191,23 +155,6 @@ def test_a_missing_key_is_one_line(goppi, command):
 @pytest.mark.parametrize("store", ["shop.py/runs.db", "shop.py", "."])
 def test_a_store_that_cannot_be_written_is_one_line(goppi, command, store):
     assert_one_line(goppi(*command, "--store", store), 1, str(Path(store).resolve()))
-
-
-@pytest.mark.parametrize(
-    ("code", "cause"),
-    [
-        ("def broken(:", "SyntaxError"),
-        ("\nimport no_such_package", "line 2: ModuleNotFoundError"),
-        ("raise ValueError('two\\nlines')", "line 1: ValueError: two lines"),
-        ("raise SystemExit", "SystemExit"),
-        ("from goppi import Agent\nagent = Agent(max_tokens=0)", "line 2: SetupError: max_tokens"),
-        ("agent = 1", "no Agent"),
-        ("from goppi import Agent\na, b = Agent(), Agent()", "several agents (a, b)"),
-    ],
-)
-def test_a_bad_agent_file_is_one_line(goppi, code, cause):
-    Path("bad.py").write_text(code)
-    assert_one_line(goppi("run", "bad.py", "Hi"), 2, "bad.py", cause)
 
 
 @pytest.mark.parametrize(
@@ -232,8 +179,23 @@ def test_bad_arguments_are_one_line(goppi, words, cause):
     assert_one_line(goppi(*words), 2, cause)
 
 
-def test_an_agent_file_may_have_a_bom_hangul_and_an_alias(goppi):
-    Path("상담 봇.py").write_bytes("\ufefffrom goppi import Agent\r\n봇 = alias = Agent(system='친절')\r\n".encode())
-    model = goppi.serve(["Done."])
-    assert goppi("run", "상담 봇.py", "Hi").code == 0
-    assert model.requests[0].body["system"][0]["text"] == "친절"
+def test_limits_apply_to_a_run_id_that_exists(goppi):
+    goppi.serve([call("look", text="a"), "So far", "Done"])
+    assert goppi("run", "shop.py", "Go", "--run-id", "job", "--turns", "1").code == 4
+    assert goppi("run", "shop.py", "Other", "--run-id", "job", "--turns", "5").code == 1
+    for _ in range(2):
+        assert goppi("run", "shop.py", "Go", "--run-id", "job", "--turns", "5").out == "Done\n"
+
+
+def test_a_subagents_run_points_to_its_root(goppi):
+    Path("team.py").write_text(f"{AGENT_FILE}\nlead = Agent(tools=[agent.as_tool()])\n", encoding="utf-8")
+    goppi.serve([call("shop", task="Pay"), call("refund", to="me")])
+    child = goppi("run", "team.py:lead", "Go", "--run-id", "root", "--json").json["children"][0]
+    assert_one_line(goppi("resume", child), 2, "subagent's run", "resume root")
+    assert_one_line(goppi("fork", child, "0"), 2, "belongs to a subagent, so you must also name its agent")
+
+
+def test_a_map_is_continued_by_its_code(goppi):
+    Agent(client=ScriptedModel([])).map([""], run_id="job")
+    assert_one_line(goppi("resume", "job"), 2, "running the map again")
+    assert_one_line(goppi("run", "--after", "job", "Go"), 2, "no conversation")

@@ -1,3 +1,5 @@
+"""The command as a real process: signals, a terminal, pipes, code pages and start-up."""
+
 import os
 import signal
 import subprocess
@@ -96,7 +98,7 @@ def test_what_was_typed_before_the_question_approves_nothing(goppi):
     goppi.serve([lambda _: typed.wait(30) and call("refund", to="A")])
     terminal = goppi.terminal("run", "shop.py", "Hi")
     terminal.type("y\n")
-    terminal.expect("y\r\n")  # The echo: it is in the terminal's queue.
+    terminal.expect("y\r\n")  # The echo proves that the keys are in the terminal's queue.
     typed.set()
     terminal.answer(APPROVE, "")
     assert (terminal.finish().code, goppi.effects) == (3, [])

@@ -1,3 +1,5 @@
+"""`goppi show` and `goppi ui`."""
+
 import re
 import signal
 import socket
@@ -137,3 +139,16 @@ def test_an_eval_and_its_trials_are_not_offered_for_resuming(goppi):
     listed = goppi("runs", "--all", "--json").json
     assert [run["status"] == "done" for run in listed] == [False, False]
     assert all("Continue" not in goppi("show", run["id"]).out for run in listed)
+
+
+def test_show_gives_each_turn_and_whole_texts_on_request(goppi):
+    long = "가" * 500
+    goppi.serve([call("look", text=long), "Done."])
+    run = goppi("run", "shop.py", "Hi", "--json").json
+    shown = goppi("show", run["id"][:8]).out
+    for turn in run["turns"]:
+        assert turn["request_id"] in shown
+        assert re.search(rf"{turn['number']} +{turn['stop_reason']} .* \${turn['cost']:.4f}", shown)
+    assert long not in shown
+    assert goppi("show", run["id"], "--full").out.count(long) == 2
+    assert_one_line(goppi("show", "nope"), 2, "no run nope")

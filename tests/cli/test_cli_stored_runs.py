@@ -1,3 +1,5 @@
+"""The commands that list, decide, audit and delete stored runs."""
+
 import csv
 import io
 import re
@@ -67,19 +69,6 @@ def test_runs_lists_newest_first_and_filters(goppi):
     assert ids("--limit", "1") == ids("--status", "failed") == ids("--agent", "goppi") == ["second"]
     lines = goppi("runs").out.splitlines()
     assert len({cell_len(line.rpartition(" ")[0]) for line in lines}) == 1, "the last column lines up"
-
-
-def test_show_gives_each_turn_and_whole_texts_on_request(goppi):
-    long = "가" * 500
-    goppi.serve([call("look", text=long), "Done."])
-    run = goppi("run", "shop.py", "Hi", "--json").json
-    shown = goppi("show", run["id"][:8]).out
-    for turn in run["turns"]:
-        assert turn["request_id"] in shown
-        assert re.search(rf"{turn['number']} +{turn['stop_reason']} .* \${turn['cost']:.4f}", shown)
-    assert long not in shown
-    assert goppi("show", run["id"], "--full").out.count(long) == 2
-    assert_one_line(goppi("show", "nope"), 2, "no run nope")
 
 
 def test_markup_stays_text_and_controls_are_escaped_everywhere(goppi):
