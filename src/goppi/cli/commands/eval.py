@@ -151,7 +151,7 @@ def case(
         text = draft.text(json_lines=json, inline=not cases, ascii=not stdout_is_utf8())
         say(text.removesuffix("\n"))
     if expect is None:
-        warn("The case expects only that the run ends well and uses the same tools. Add what a right answer is.")
+        warn("The case expects only that the run ends well and uses the same tools, so add what a right answer is.")
     if not draft.recording:
         warn("The run is a fork, which cannot be replayed. Record the case with: goppi eval ... --record")
 
