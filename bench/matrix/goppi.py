@@ -81,12 +81,12 @@ def _library(job: Job) -> Callable[..., Any]:
 
 
 def _replay(job: Job, folder: Path) -> Callable[..., str]:
-    from goppi.evals.drafts import Draft
+    from goppi.evals.case_from_run import CaseFromRun
     from goppi.evals.evaluation import evaluate
 
     agent, suite = make_agent(job), folder / "cases.yaml"
     run = agent.run(cells.prompts(job.feature, job.times)[0])
-    Draft(open_store(), run.id, "case", None, folder).add_to(suite)
+    CaseFromRun(open_store(), run.id, "case", None, folder).add_to(suite)
 
     def talk(_: list[str]) -> str:
         report = evaluate(agent, suite, replay=True)

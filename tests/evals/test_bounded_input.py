@@ -8,10 +8,10 @@ from cli.goppi_shell import finished
 from helpdesk import until
 
 from goppi import SetupError
-from goppi.evals import regexes
-from goppi.evals.baseline import load_baseline
+from goppi.evals import expectations
+from goppi.evals.cases import load_suite, recording_path
 from goppi.evals.evaluation import evaluate
-from goppi.evals.suite import load_suite, recording_path
+from goppi.evals.gate import load_baseline
 
 ANSWER = "Your refund has been sent to the card that you used and it will arrive within three working days!"
 CASES = """\
@@ -36,7 +36,7 @@ def test_a_regex_that_backtracks_fails_its_own_case_with_the_line(scripted):
 
 
 def test_a_regex_that_was_too_slow_once_is_not_waited_for_again(monkeypatch):
-    monkeypatch.setattr(regexes, "SECONDS", 0.1)
+    monkeypatch.setattr(expectations, "REGEX_SECONDS", 0.1)
     (regex,) = load_suite(write("cases.yaml", CASES))[0].expect.regex
     for text in (ANSWER, "quick"):
         with pytest.raises(SetupError, match="did not finish"):

@@ -6,10 +6,10 @@ from typing import Literal
 import pytest
 
 from goppi import SetupError
-from goppi.evals import fields
-from goppi.evals.baseline import load_baseline
+from goppi.evals import files
+from goppi.evals.cases import load_suite
 from goppi.evals.evaluation import evaluate
-from goppi.evals.suite import load_suite
+from goppi.evals.gate import load_baseline
 from goppi.testing import call
 
 YAML = """# 고객 지원
@@ -50,17 +50,17 @@ def refusal(name, text, load=load_suite):
 def test_files_as_people_save_them_read_like_clean_ones(name, text, change):
     (case,) = load_suite(saved(name, change(text)))
     assert (case.name, case.expect.contains) == ("환불", ["환불", "39,000원"])
-    assert unicodedata.normalize("NFC", case.messages[0].prompt[0]["text"]) == PROMPT
+    assert unicodedata.normalize("NFC", case.prompts[0].content[0]["text"]) == PROMPT
 
 
 def test_bare_words_and_numbers_are_the_text_that_was_written():
     text = "- {name: 010, prompt: 1.10, expect: {contains: [no, 010, 1.10, 2027-01-04, 12:30, null, 1e3, On]}}"
     (case,) = load_suite(saved("cases.yaml", text))
-    assert (case.name, case.messages[0].prompt[0]["text"]) == ("010", "1.10")
+    assert (case.name, case.prompts[0].content[0]["text"]) == ("010", "1.10")
     assert case.expect.contains == ["no", "010", "1.10", "2027-01-04", "12:30", "null", "1e3", "On"]
     line = '{"name": 1, "prompt": "a\u2028b", "expect": {"contains": [1.10], "max_usd": 5e-2}}'
     (case,) = load_suite(saved("cases.jsonl", line))
-    assert (case.expect.contains, case.expect.ceilings) == (["1.10"], {"cost": 0.05})
+    assert (case.expect.contains, case.expect.limits) == (["1.10"], {"cost": 0.05})
 
 
 def test_a_result_has_numbers_only_where_nothing_is_lost():
@@ -171,7 +171,7 @@ def test_so_is_a_wrong_line_of_json(text, cause):
 
 
 def test_a_file_past_the_limit_is_refused_unread(monkeypatch):
-    monkeypatch.setattr(fields, "MAX_BYTES", 10)
+    monkeypatch.setattr(files, "MAX_BYTES", 10)
     assert "over the limit" in refusal("cases.yaml", YAML)
 
 

@@ -5,11 +5,9 @@ from pathlib import Path
 import pytest
 
 from goppi import tool
-from goppi.evals.baseline import Figures, load_baseline
 from goppi.evals.evaluation import evaluate
-from goppi.evals.gate import Gate
+from goppi.evals.gate import Figures, Gate, PassRate, chance_of_drop, load_baseline, wilson
 from goppi.evals.report import Trial, list_evals, load_report
-from goppi.evals.stats import chance_of_drop, wilson
 from goppi.store.locations import open_store
 from goppi.testing import Fault, call
 from goppi.testing.usage import PromptCache
@@ -34,9 +32,9 @@ def suite(count):
 
 def test_the_statistics_give_the_textbook_figures():
     assert (wilson(8, 10), wilson(0, 10), wilson(10, 10)) == ((0.4902, 0.9433), (0, 0.2775), (0.7225, 1))
-    assert chance_of_drop((4, 4), (0, 4)) == pytest.approx(1 / 70)  # The lady tasting tea.
-    assert chance_of_drop((3, 4), (1, 4)) == pytest.approx(17 / 70)
-    assert chance_of_drop((5, 10), (10, 10)) == 1
+    assert chance_of_drop(PassRate(4, 4), PassRate(0, 4)) == pytest.approx(1 / 70)  # The lady tasting tea.
+    assert chance_of_drop(PassRate(3, 4), PassRate(1, 4)) == pytest.approx(17 / 70)
+    assert chance_of_drop(PassRate(5, 10), PassRate(10, 10)) == 1
 
 
 @pytest.mark.parametrize(
@@ -136,7 +134,7 @@ def test_an_update_makes_a_first_baseline_and_accepts_growth_though_another_case
 
 def test_an_update_takes_an_unsteady_case_only_with_enough_repeats_and_says_what_it_was():
     def update(passes, count):
-        return Gate({"a": Figures.of(trials(10, 10))}, 20, accepts=True).judge(
+        return Gate({"a": Figures.of(trials(10, 10))}, 20, update=True).judge(
             "", "", None, {"a": trials(passes, count)}
         )
 

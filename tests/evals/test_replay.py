@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from media import pdf, png
 
 from goppi import Agent, Document, Hooks, Image, Limits, RunError, SetupError, ToolError, tool
-from goppi.evals.drafts import Draft, as_yaml
+from goppi.evals.case_from_run import CaseFromRun
 from goppi.evals.evaluation import evaluate
-from goppi.evals.fields import yaml_documents
+from goppi.evals.syntax import as_yaml, read_yaml
 from goppi.store.locations import open_store
 from goppi.testing import Clock, Fault, Reply, ScriptedModel, call
 
@@ -19,7 +19,7 @@ PNG = png()
 
 
 def case_from(run, suite="cases.yaml", expect=None):
-    Draft(open_store(), run.id, "a", expect, Path()).add_to(Path(suite))
+    CaseFromRun(open_store(), run.id, "a", expect, Path()).add_to(Path(suite))
 
 
 def replay(agent, suite="cases.yaml", **options):
@@ -219,7 +219,7 @@ def test_a_conversation_becomes_one_case_and_a_fork_one_without_a_recording(scri
     first = agent.run("First", context="Monday")
     case_from(agent.run("Second", after=first), expect="{equals: Two, not_calls: add_note}")
     assert replay(agent).passed
-    draft = Draft(open_store(), agent.fork(first.id, 1, "Instead").id, None, None, Path())
+    draft = CaseFromRun(open_store(), agent.fork(first.id, 1, "Instead").id, None, None, Path())
     assert (draft.recording, draft.case["prompt"], model.request_count) == (None, "Instead", 4)
 
 
@@ -258,7 +258,7 @@ def test_a_recording_grows_with_the_turns_and_no_faster(scripted):
     def size(turns):
         script = ScriptedModel(reading(turns, 50), keeps_requests=False)
         run = scripted(script, tools=[page], limits=Limits(turns=None))[0].run("Read")
-        return len(Draft(open_store(), run.id, None, None, Path()).text(json_lines=False, inline=True))
+        return len(CaseFromRun(open_store(), run.id, None, None, Path()).text(json_lines=False, inline=True))
 
     assert size(50) < 10 * size(5)
 
@@ -277,5 +277,5 @@ DATA = st.recursive(
 @settings(max_examples=200)
 @given(DATA, st.booleans())
 def test_whatever_a_case_is_written_with_reads_back_the_same(value, ascii):
-    (document,) = yaml_documents(as_yaml([{"with": value}] * 2, ascii=ascii), Path())
+    (document,) = read_yaml(as_yaml([{"with": value}] * 2, ascii=ascii), Path())
     assert json.dumps(document.data()) == json.dumps([{"with": value}] * 2)

@@ -12,7 +12,7 @@ import pytest
 from goppi import SetupError
 from goppi.cli.commands.show import write_html
 from goppi.evals import files
-from goppi.evals.drafts import Draft
+from goppi.evals.case_from_run import CaseFromRun
 from goppi.store.locations import open_store
 
 CASES = "- {name: a, prompt: Hello, expect: {contains: [OK]}}\n"
@@ -85,7 +85,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(write):
 
 def test_a_case_that_does_not_fit_leaves_the_suite_as_it_was():
     old("cases.yaml", suite := "# a comment\n" * 2_000 + CASES)
-    draft = Draft(open_store(), "a", "b", None, Path())
+    draft = CaseFromRun(open_store(), "a", "b", None, Path())
     with room_for(len(suite) + 15), pytest.raises(SetupError, match=r"Cannot write cases\.yaml: File too large"):
         draft.add_to(Path("cases.yaml"))
     assert Path("cases.yaml").read_text(encoding="utf-8") == suite

@@ -1,6 +1,7 @@
-"""A whole eval: every case, at every setting, as often as asked, under one cap."""
+"""A whole eval: it runs every case with every setting, as many times as asked, under one cap."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -16,17 +17,14 @@ from goppi.core.entries import StepFinished
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 from goppi.core.steps import Finish
-from goppi.evals import files, report
-from goppi.evals.baseline import Baseline, Figures, baseline_text, load_baseline
-from goppi.evals.doubles import Cast
-from goppi.evals.fields import suggestion
-from goppi.evals.gate import Gate
-from goppi.evals.patterns import composed
-from goppi.evals.recording import Recording, load_recording
-from goppi.evals.report import CaseResult, Report, Trial
-from goppi.evals.suite import Case, load_suite, recording_path
-from goppi.evals.trials import Attempt
-from goppi.evals.wording import summary
+from goppi.evals import files
+from goppi.evals.agent_tree import AgentTree
+from goppi.evals.cases import Case, load_suite, recording_path
+from goppi.evals.gate import Baseline, Figures, Gate, baseline_text, load_baseline
+from goppi.evals.replay import InnerRuns, Recording
+from goppi.evals.report import STEP_NAME, WORKFLOW_NAME, CaseResult, Report, Trial, summary
+from goppi.evals.syntax import normalized, suggestion
+from goppi.evals.trials import TrialRunner
 from goppi.runtime import sync
 from goppi.runtime.engine import new_id
 from goppi.runtime.groups.group import Group, open_group
@@ -35,15 +33,19 @@ from goppi.runtime.trial import in_trial
 from goppi.runtime.writer import writer_for
 from goppi.store.locations import MEMORY, open_store
 
-MAX_REPEAT = 1_000
+_MAX_REPEAT = 1_000
 Location = str | os.PathLike[str]
-OnTrial = Callable[[str, Trial, int, int], object]  # Given the case's name, its trial, and how many of all are done.
-Trials = dict[str, dict[str, list[Trial]]]  # By setting, and then by case.
+Trials = dict[str, dict[str, list[Trial]]]  # The keys are the label of a setting, and then the name of a case.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `goppi eval`, but for `deps` and `on_trial`."""
+    """The options of `goppi eval`, and two that only Python can give.
+
+    Args:
+        deps: The `deps` of each run.
+        on_trial: After each trial it gets the case's name, the trial, how many trials are done, and their total.
+    """
 
     baseline: Location | None = None
     update: bool = False
@@ -59,26 +61,26 @@ class Options:
     usd: float = 5
     concurrency: int = 8
     deps: Any = None
-    on_trial: OnTrial | None = None
+    on_trial: Callable[[str, Trial, int, int], object] | None = None
 
     def __post_init__(self) -> None:
-        several = len(set(self.models)) > 1 or len(set(self.efforts)) > 1
-        lists = (self.models, self.efforts, self.only, self.perform)
-        for is_wrong, problem in (
-            (any(isinstance(names, str) for names in lists), "models, efforts, only and perform take lists"),
-            (not 1 <= self.repeat <= MAX_REPEAT, f"--repeat must be from 1 to {MAX_REPEAT:,}"),
-            (self.concurrency < 1, "--concurrency must be at least 1"),
-            (not 0 < self.usd < float("inf"), "--usd must be a number above zero"),
-            (not 0 <= self.tolerance < float("inf"), "--tolerance is per cent, zero or more"),
-            (self.update and not self.baseline, "--update needs --baseline FILE"),
-            (
-                several and (self.update or self.record or self.replay),
-                "--update, --record and --replay take one setting",
-            ),
-            (self.replay and (self.record or self.repeat > 1), "--replay goes with neither --record nor --repeat"),
-        ):
-            if is_wrong:
-                raise SetupError(f"{problem}.")
+        if any(isinstance(names, str) for names in (self.models, self.efforts, self.only, self.perform)):
+            raise SetupError("models, efforts, only and perform take lists.")
+        if not 1 <= self.repeat <= _MAX_REPEAT:
+            raise SetupError(f"--repeat must be from 1 to {_MAX_REPEAT:,}.")
+        if self.concurrency < 1:
+            raise SetupError("--concurrency must be at least 1.")
+        if not 0 < self.usd < math.inf:
+            raise SetupError("--usd must be a number above zero.")
+        if not 0 <= self.tolerance < math.inf:
+            raise SetupError("--tolerance must be a percentage, zero or more.")
+        if self.update and not self.baseline:
+            raise SetupError("--update needs --baseline FILE.")
+        has_several_settings = len(set(self.models)) > 1 or len(set(self.efforts)) > 1
+        if has_several_settings and (self.update or self.record or self.replay):
+            raise SetupError("--update, --record and --replay take one setting: one model and one effort.")
+        if self.replay and (self.record or self.repeat > 1):
+            raise SetupError("--replay cannot be used with --record or --repeat.")
 
 
 def evaluate(agent: Agent[Any], suite: Location | Sequence[Case], **options: Any) -> Report:
@@ -89,70 +91,75 @@ def evaluate(agent: Agent[Any], suite: Location | Sequence[Case], **options: Any
 
 
 class _Evaluation:
+    """The constructor checks all that can be checked before any money is spent."""
+
     def __init__(self, agent: Agent[Any], suite: list[Case], options: Options) -> None:
-        self.agent, self.options, self.path = agent, options, suite[0].source.file
-        self.names, only = {case.name for case in suite}, {composed(name) for name in options.only}
-        for name in only - self.names:
-            raise SetupError(f"{self.path} has no case {name!r}; {suggestion(name, (case.name for case in suite))}.")
-        self.cases = [case for case in suite if case.name in only or not only]
-        self.baseline: Baseline | None = None
-        if options.baseline and options.update:
-            files.check_writable(Path(options.baseline))
-        # Even to update it, lest a slip of the hand write over some other file.
-        if options.baseline and not (options.update and _is_blank(Path(options.baseline))):
-            self.baseline = load_baseline(Path(options.baseline))
+        self._agent = agent
+        self._options = options
+        self._path = suite[0].source.file
+        self._names_in_suite = {case.name for case in suite}
+        only = {normalized(name) for name in options.only}
+        for name in only - self._names_in_suite:
+            raise SetupError(f"{self._path} has no case {name!r}; {suggestion(name, (case.name for case in suite))}.")
+        self._cases = [case for case in suite if case.name in only or not only]
+        self._baseline = _open_baseline(Path(options.baseline), update=options.update) if options.baseline else None
         if options.record:
-            files.check_writable(recording_path(self.path, self.cases[0].name))
-        self.casts: dict[str, Cast] = {}
-        own_effort = config_of(agent).options.effort
-        efforts: list[str | None] = [*options.efforts] or [own_effort]
-        for model, effort in product(options.models or [agent.model], efforts):
-            is_own = (model, effort) == (agent.model, own_effort)
-            varied = agent if is_own else agent.replace(model=model, effort=effort)
-            self.casts[f"{model}, {effort}" if effort else model] = Cast(varied, options.perform, replay=options.replay)
-        for case in self.cases:
-            next(iter(self.casts.values())).check(case)
-        self.recordings = {case.name: load_recording(case) for case in self.cases if options.replay}
-        self.inner: dict[str, dict[str, str | None]] = {}  # Each trial's `Attempt.inner`, by the id of its run.
+            files.check_writable(recording_path(self._path, self._cases[0].name))
+        self._settings = _agents_by_setting(agent, options)
+        agents = next(iter(self._settings.values()))  # All settings have the same tools.
+        for case in self._cases:
+            agents.check(case)
+        self._recordings = {case.name: Recording.load(case) for case in self._cases if options.replay}
+        self._inner_runs: dict[str, InnerRuns] = {}  # The keys are the run ids of the trials.
 
     async def run(self) -> Report:
-        options = self.options
-        # A replay spends nothing, so it has no cap and no place in the record of what was spent.
-        writer = writer_for(open_store(MEMORY)) if options.replay else await in_thread(config_of(self.agent).writer)
-        limits = Limits(usd=None if options.replay else options.usd)
+        if self._options.replay:  # A replay spends nothing, so it has no cap and must not appear in a cost report.
+            writer = writer_for(open_store(MEMORY))
+            limits = Limits(usd=None)
+        else:
+            writer = await in_thread(config_of(self._agent).writer)
+            limits = Limits(usd=self._options.usd)
         async with open_group(
-            writer, new_id("eval"), kind="workflow", name=report.WORKFLOW, limits=limits, parent=None
+            writer, new_id("eval"), kind="workflow", name=WORKFLOW_NAME, limits=limits, parent=None
         ) as group:
-            began, trials = time.monotonic(), await self._try_all(group)
-            found = self._report(group, trials)
+            began = time.monotonic()
+            report = self._report(group, await self._run_trials(group))
             step = StepFinished(
                 at=time.time(),
                 key="report",
-                name=report.STEP,
-                value=msgspec.to_builtins(found),
+                name=STEP_NAME,
+                value=msgspec.to_builtins(report),
                 seconds=time.monotonic() - began,
             )
             await group.node.record(step, durable=True)
-            if failed := next((setting for setting in found.settings if not setting.passed), None):
+            if failed := next((setting for setting in report.settings if not setting.passed), None):
                 group.finish = Finish("failed", "gate", f"{summary(failed)}.")
-        await in_thread(self._keep, group, found.settings[0].cases)
-        return found
+        await in_thread(self._write_files, group, report.settings[0].cases)
+        return report
 
-    async def _try_all(self, group: Group) -> Trials:
-        options = self.options
-        trials: Trials = {label: {case.name: [] for case in self.cases} for label in self.casts}
-        # Round by round, so that a cap which is too low leaves some trials of every setting.
-        jobs = enumerate(product(range(options.repeat), self.cases, self.casts), 1)
-        done, total = 0, options.repeat * len(self.cases) * len(self.casts)
+    async def _run_trials(self, group: Group) -> Trials:
+        options = self._options
+        trials: Trials = {label: {case.name: [] for case in self._cases} for label in self._settings}
+        # The settings take turns, so that each of them gets some trials even if the cap is too low for all.
+        jobs = enumerate(product(range(options.repeat), self._cases, self._settings), 1)
+        total = options.repeat * len(self._cases) * len(self._settings)
+        done = 0
 
         async def work() -> None:
             nonlocal done
             for number, (_, case, label) in jobs:
-                grader, recording = options.grader or self.agent.model, self.recordings.get(case.name)
                 run_id = f"{group.run_id}.{number}"
-                attempt = Attempt(group, self.casts[label], case, run_id, grader, options.deps, recording)
-                trial = await attempt.make()
-                self.inner[run_id] = attempt.inner
+                runner = TrialRunner(
+                    group=group,
+                    agents=self._settings[label],
+                    case=case,
+                    run_id=run_id,
+                    grader_model=options.grader or self._agent.model,
+                    deps=options.deps,
+                    recording=self._recordings.get(case.name),
+                )
+                trial = await runner.run()
+                self._inner_runs[run_id] = runner.inner
                 trials[label][case.name].append(trial)
                 done += 1
                 if options.on_trial:
@@ -167,37 +174,55 @@ class _Evaluation:
         return trials
 
     def _report(self, group: Group, trials: Trials) -> Report:
-        options = self.options
-        gate = Gate(self.baseline, options.tolerance, accepts=options.update)
+        options = self._options
+        gate = Gate(self._baseline, options.tolerance, update=options.update)
         settings = [
-            gate.judge(label, cast.agent.model, config_of(cast.agent).options.effort, trials[label])
-            for label, cast in self.casts.items()
+            gate.judge(label, agents.agent.model, config_of(agents.agent).options.effort, trials[label])
+            for label, agents in self._settings.items()
         ]
-        holding = [setting for setting in settings if setting.passed]
+        passed = [setting for setting in settings if setting.passed]
         return Report(
             id=group.run_id,
-            agent=self.agent.name,
-            suite=str(self.path),
-            passed=len(holding) == len(settings),
+            agent=self._agent.name,
+            suite=str(self._path),
+            passed=len(passed) == len(settings),
             repeat=options.repeat,
             replay=options.replay,
             spent=0 if options.replay else group.node.journal.state.total_cost,
-            cheapest=min(holding, key=lambda setting: setting.cost).label if holding else None,
+            cheapest=min(passed, key=lambda setting: setting.cost).label if passed else None,
             settings=settings,
         )
 
-    def _keep(self, group: Group, cases: list[CaseResult]) -> None:
-        """Only what passed is worth holding later evals to."""
-        options = self.options
+    def _write_files(self, group: Group, cases: list[CaseResult]) -> None:
+        """Write the baseline and the recordings. Later evals are compared with them, so they get only what passed."""
+        options = self._options
         passed = {case.name: Figures.of(case.trials) for case in cases if case.passed}
         if options.baseline and options.update and passed:
-            kept = {name: figures for name, figures in (self.baseline or {}).items() if name in self.names}
+            kept = {name: figures for name, figures in (self._baseline or {}).items() if name in self._names_in_suite}
             files.write(Path(options.baseline), baseline_text(kept | passed))
-        for case in cases if options.record else ():
-            if run_id := next((trial.run_id for trial in case.trials if not trial.failures), None):
-                recording = Recording.of(group.writer.store, run_id, self.inner[run_id])
-                files.write(recording_path(self.path, case.name), recording.to_json() + "\n", private=True)
+        if options.record:
+            for case in cases:
+                if run_id := next((trial.run_id for trial in case.trials if not trial.failures), None):
+                    Recording.of(group.writer.store, run_id, self._inner_runs[run_id]).save(self._path, case.name)
 
 
-def _is_blank(path: Path) -> bool:
-    return not path.exists() or not path.stat().st_size
+def _open_baseline(path: Path, *, update: bool) -> Baseline | None:
+    """None if the update will make the first one. An update reads the file too, so it never replaces another kind."""
+    if update:
+        files.check_writable(path)
+        if not path.exists() or not path.stat().st_size:
+            return None
+    return load_baseline(path)
+
+
+def _agents_by_setting(agent: Agent[Any], options: Options) -> dict[str, AgentTree]:
+    """The agents for each pair of a model and an effort. The keys are the labels of the settings."""
+    own_effort = config_of(agent).options.effort
+    efforts: Sequence[str | None] = options.efforts or [own_effort]
+    settings = {}
+    for model, effort in product(options.models or [agent.model], efforts):
+        is_unchanged = (model, effort) == (agent.model, own_effort)
+        top_agent = agent if is_unchanged else agent.replace(model=model, effort=effort)
+        label = f"{model}, {effort}" if effort else model
+        settings[label] = AgentTree(top_agent, options.perform, replay=options.replay)
+    return settings

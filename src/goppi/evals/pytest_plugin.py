@@ -1,4 +1,7 @@
-"""Each case as a test. pytest loads this everywhere, so it imports the rest only for a test that has the marker."""
+"""The pytest plugin, which makes each case a test.
+
+pytest loads this module in every project, so it imports the rest of goppi only for a test that has the marker.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,10 +10,11 @@ import pytest
 
 if TYPE_CHECKING:
     from goppi.agent import Agent
+    from goppi.evals.cases import Case
     from goppi.evals.report import CaseResult
-    from goppi.evals.suite import Case
 
-_MARKER, _FIXTURE = "goppi_cases", "goppi_case"
+_MARKER = "goppi_cases"
+_FIXTURE = "goppi_case"
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,13 @@ class CaseTest:
     options: dict[str, Any]
 
     def check(self, agent: "Agent[Any]", **options: Any) -> "CaseResult":
-        """Run the case, and fail the test if the gate does. The options are those of `evaluate`."""
+        """Run the case, and fail the test if the gate fails. The options are those of `evaluate`."""
         from goppi.evals.evaluation import evaluate
-        from goppi.evals.wording import explanation
+        from goppi.evals.report import explanation
         from goppi.text.display import harmless
 
-        if (options := self.options | options).get("update"):
+        options = self.options | options
+        if options.get("update"):
             raise TypeError("A test sees only its own case; write the baseline with goppi eval --update")
         results = [setting.cases[0] for setting in evaluate(agent, [self.case], **options).settings]
         for result in results:
@@ -45,11 +50,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not (marker := metafunc.definition.get_closest_marker(_MARKER)):
         return
     from goppi.core.errors import SetupError
-    from goppi.evals.suite import load_suite
+    from goppi.evals.cases import load_suite
 
     if len(marker.args) != 1 or _FIXTURE not in metafunc.fixturenames:
         pytest.fail(f"{_MARKER} takes the path of a suite, and the test must take {_FIXTURE}.", pytrace=False)
-    folder, options = metafunc.definition.path.parent, dict(marker.kwargs)
+    folder = metafunc.definition.path.parent
+    options = dict(marker.kwargs)
     if options.get("baseline"):
         options["baseline"] = folder / options["baseline"]
     if metafunc.config.getoption("goppi_replay"):
@@ -62,5 +68,5 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_make_parametrize_id(val: object) -> str | None:
-    """pytest would escape the Hangul of an id that it got any other way, and `-k` would not find it."""
+    """If pytest got the id in any other way, it would escape Hangul, and then `-k` would not find the test."""
     return repr(val.case.name)[1:-1] if isinstance(val, CaseTest) else None

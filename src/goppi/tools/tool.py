@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
@@ -59,6 +59,7 @@ class Tool(Generic[P, R]):
 
     hooked = True  # Whether `before_tool` and `after_tool` see its calls.
     stubbed = False  # Whether an eval supplies its results instead of running it.
+    _interceptor: Callable[..., Awaitable[Any]] | None = None
 
     def __init__(
         self,
@@ -149,6 +150,8 @@ class Tool(Generic[P, R]):
 
     def fn(self, /, **arguments: Any) -> Any:
         """Call the function for a run. A lazy result is read here, in the tool's thread and within its timeout."""
+        if self._interceptor:
+            return self._interceptor(**arguments)
         function: Callable[..., Any] = self.function
         value = function(**arguments)
         if inspect.isawaitable(value) or inspect.isasyncgen(value):
@@ -197,6 +200,14 @@ class Tool(Generic[P, R]):
         reading.effect = "read"
         return reading
 
+    def intercepted(self, interceptor: Callable[..., Awaitable[Any]], *, stubbed: bool) -> "Tool[P, R]":
+        """A copy for an eval. A run awaits `interceptor(arguments=, context=)` and does not call the function."""
+        intercepted = copy.copy(self)
+        intercepted._interceptor = interceptor
+        intercepted.is_async = True
+        intercepted.stubbed = stubbed
+        return intercepted
+
     def definition(self) -> Json:
         if self.is_built_in:
             return {"name": self.name, **self.extra}
@@ -214,6 +225,8 @@ class Tool(Generic[P, R]):
         return arguments
 
     def with_context(self, arguments: dict[str, Any], context: Callable[[], Context]) -> dict[str, Any]:
+        if self._interceptor:
+            return {"arguments": arguments, "context": context()}
         return arguments | {self._context_parameter: context()} if self._context_parameter else arguments
 
     def arguments_for(self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context) -> dict[str, Any]:

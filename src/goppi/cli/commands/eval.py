@@ -62,7 +62,7 @@ def evaluate(
     from goppi.cli.agents import choose_agent
     from goppi.cli.origin import Origin
     from goppi.evals import evaluation, files
-    from goppi.evals import junit as xml
+    from goppi.evals import report as xml
     from goppi.runtime.trial import only_an_eval
 
     is_demo = source == "demo"
@@ -136,11 +136,11 @@ def case(
     """
     from goppi.cli.format import Hints
     from goppi.cli.origin import Origin, origin_of
-    from goppi.evals.drafts import Draft
+    from goppi.evals.case_from_run import CaseFromRun
 
     opened = existing_store(store)
     run_id = opened.resolve(run_id)
-    draft = Draft(opened, run_id, name, expect, cases.parent if cases else Path())
+    draft = CaseFromRun(opened, run_id, name, expect, cases.parent if cases else Path())
     if cases:
         draft.add_to(cases)
         origin = origin_of(opened.load(run_id)) or Origin()
@@ -169,7 +169,7 @@ def _print_progress(name: str, trial: "Trial", done: int, total: int) -> None:
 
 
 def _print_report(report: "Report") -> None:
-    from goppi.evals.wording import summary
+    from goppi.evals.report import summary
 
     is_comparison = len(report.settings) > 1
     for setting in report.settings:
@@ -187,16 +187,17 @@ def _print_report(report: "Report") -> None:
 
 
 def _print_cases(setting: "SettingResult", repeat: int) -> None:
-    from goppi.evals.measures import NOUNS, figure
-    from goppi.evals.wording import explanation
+    from goppi.evals.report import MEASURE_NAMES, explanation, format_measure
 
     rows = []
     for case in setting.cases:
         rate = [f"{case.passes}/{repeat}", _interval(case.interval)] if repeat > 1 else []
-        figures = [figure(measure, case.measures[measure]) if case.measures else "" for measure in NOUNS]
+        figures = [
+            format_measure(measure, case.measures[measure]) if case.measures else "" for measure in MEASURE_NAMES
+        ]
         rows.append(["pass" if case.passed else "FAIL", *rate, *figures, case.name])
     rate_columns = ["PASSES", "95% INTERVAL"] if repeat > 1 else []
-    print_table(["", *rate_columns, *map(str.upper, NOUNS.values()), "CASE"], rows)
+    print_table(["", *rate_columns, *map(str.upper, MEASURE_NAMES.values()), "CASE"], rows)
     for case in setting.cases:
         if case.problems or case.notes:
             say(f"\n{'' if case.passed else 'FAIL '}{case.name}\n{textwrap.indent(explanation(case), '  ')}")
