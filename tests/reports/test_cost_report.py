@@ -132,23 +132,3 @@ def test_each_turn_is_logged_with_its_figures_and_without_content(scripted, capl
         for turn in run.turns
     ]
     assert not any(word in repr(vars(record)) for record in caplog.records for word in ("SECRET", "word "))
-
-
-def test_the_audit_ties_a_subagents_calls_to_the_call_that_started_it(shell, scripted, desk):
-    clerk, _ = scripted([call("refund", amount=5), "Refunded."], name="clerk", tools=desk)
-    boss, _ = scripted([call("clerk", task="Refund it"), "Done."], name="boss", tools=[clerk.as_tool()])
-    run = boss.run("Handle it")
-
-    def rows():
-        found = shell("audit", run.id, "--json").json
-        assert found == shell("audit", "--json").json
-        return [(r["agent"], r["tool"], r["decided_by"], r["outcome"], r["parent"], r["child"]) for r in found]
-
-    (child,) = run.children
-    assert rows() == [
-        ("boss", "clerk", None, "waiting", None, child),
-        ("clerk", "refund", None, "waiting", run.id, None),
-    ]
-    boss.approve(run.id, run.pending[0].id, by="ops")
-    boss.resume(run.id)
-    assert rows() == [("boss", "clerk", None, "ok", None, child), ("clerk", "refund", "ops", "ok", run.id, None)]

@@ -187,7 +187,7 @@ def test_what_an_interrupted_run_did_is_sent_when_it_next_halts(scripted, receiv
     assert [span.attributes.get("error.type") for span in receiver.named("invoke")] == ["interrupted", None]
 
 
-def test_a_stopped_run_is_an_error_and_its_sequel_is_the_same_conversation(scripted, receiver, otel, desk):
+def test_a_stopped_run_is_an_error_and_the_run_after_it_is_the_same_conversation(scripted, receiver, otel, desk):
     script = [call("get_ticket", ticket_id="1"), "So far.", "More."]
     agent, _ = scripted(script, tools=desk, hooks=otel, limits=Limits(turns=1))
     with pytest.raises(RunError) as stopped:
@@ -199,6 +199,26 @@ def test_a_stopped_run_is_an_error_and_its_sequel_is_the_same_conversation(scrip
         (0, None),
     ]
     assert {span.attributes["gen_ai.conversation.id"] for span in receiver.spans} == {stopped.value.run.id}
+
+
+def test_a_span_names_the_model_that_its_request_used(scripted, receiver, otel, desk, shell):
+    script = [call("refund", amount=5), Fault.status(529), call("refund", amount=6), "Done."]
+    agent, model = scripted(script, tools=desk, hooks=otel)
+    run = agent.run("Refund")
+    agent.approve(run.id, run.pending[0].id)
+    run = agent.resume(run.id, model="claude-opus-5-6")
+    agent.approve(run.id, run.pending[0].id)
+    agent.resume(run.id, model="claude-opus-5-6")
+    otel.flush()
+    used = [request.body["model"] for request in model.requests]
+    assert used == ["claude-sonnet-5-6", *["claude-opus-5-6"] * 3]
+    assert [(span.name, span.attributes["gen_ai.request.model"]) for span in receiver.named("chat")] == [
+        (f"chat {name}", name) for name in used
+    ]
+    assert [span.attributes["gen_ai.request.model"] for span in receiver.named("invoke_agent")] == used[:3]
+    live, receiver.spans = receiver.spans, []
+    shell("export")
+    assert receiver.spans == live
 
 
 def test_the_applications_provider_and_open_span_are_used(scripted, receiver):

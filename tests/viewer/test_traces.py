@@ -121,7 +121,7 @@ def test_the_timeline_leaves_out_the_wait_for_a_person(shop, monkeypatch):
         (call("echo", text="나", times=1), "the arguments", '+  "text": "나",'),
     ],
 )
-def test_runs_part_where_they_first_do_something_else(shop, second, difference, changed):
+def test_runs_part_where_they_first_do_something_different(shop, second, difference, changed):
     left = shop([call("logs", lines=2), call("echo", text="a", times=1), "Done."]).run("Go")
     right = shop([call("logs", lines=2), second, "Done."], system="Be brief.").run("Go")
     found = compare(store(), store().load(left.id), store().load(right.id))

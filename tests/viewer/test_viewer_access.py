@@ -42,8 +42,8 @@ def test_a_token_moves_from_the_address_into_a_cookie(stranger):
 def test_a_link_cannot_choose_the_folder_that_the_cookie_is_kept_to(stranger):
     known = f"/~{'0' * 24}/"
     asked = stranger.get(f"{known}inbox")
-    entrance = asked.url.join(re.search('action="(.*?)"', asked.text)[1])
-    assert stranger.post(entrance, data={"token": TOKEN, "then": "inbox"}).status_code == 200
+    sign_in_url = asked.url.join(re.search('action="(.*?)"', asked.text)[1])
+    assert stranger.post(sign_in_url, data={"token": TOKEN, "then": "inbox"}).status_code == 200
     assert stranger.get(f"{known}?token={TOKEN}").status_code == 200
     assert stranger.post("/sign-in", data={"token": TOKEN}).status_code == 401
     paths = {cookie.path for cookie in stranger.cookies.jar}

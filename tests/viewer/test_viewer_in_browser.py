@@ -23,7 +23,7 @@ from goppi.testing import Fault, call, thinking
 from goppi.viewer import create_viewer, with_token
 from goppi.viewer.run_pages import as_file
 
-PATIENCE = 90  # Seconds; only a failure waits this long. A page that is slow to come refreshes every 30.
+PATIENCE = 90  # Only a failure waits this many seconds. A slow page may refresh only every 30 seconds.
 pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * PATIENCE)]
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
@@ -55,7 +55,7 @@ def served(app):
 
 @pytest.fixture
 def address(_own_folder):
-    """Under a prefix, beside a page that plays another site when it is reached as `localhost`."""
+    """The viewer is under a prefix. A page beside it acts as another site when it is reached as `localhost`."""
     app = FastAPI()
     app.mount("/ui", create_viewer(store(), who=with_token(TOKEN)))
     app.get("/other")(lambda html: HTMLResponse(html))
@@ -65,7 +65,7 @@ def address(_own_folder):
 
 @pytest.fixture
 def page(browser, address):
-    """Signed in. The test fails on a script's error, a breach of the policy, or a request to anywhere else."""
+    """A signed-in page. The test fails on a script error, a breach of the policy, or a request to another address."""
     faults, ours = [], (address.removesuffix("ui/"), "http://localhost:", "file:")
     with closing(browser.new_context(timezone_id="Asia/Seoul", locale="ko-KR")) as context:
         context.set_default_timeout(1000 * PATIENCE)

@@ -130,9 +130,8 @@ def test_a_workflow_shows_its_steps_and_a_map_its_items_in_pages(shop, client, m
     monkeypatch.setattr(run_pages, "_MAX_RUNS_TO_ADD_UP", 20)
     (added_up,) = links_in(client.get("/run?id=nightly"), r"spend\?")
     shown = re.search(r"Cost \$([\d.]+)", text_of(client.get(added_up)))[1]
-    assert float(shown) == pytest.approx(
-        flow.cost, abs=0.000051
-    )  # Summed in another order, it may round the other way.
+    # The page adds the costs in another order, so its last digit may round the other way.
+    assert float(shown) == pytest.approx(flow.cost, abs=0.000051)
 
 
 def test_two_runs_are_shown_from_where_they_part(shop, client):
@@ -201,7 +200,7 @@ def test_a_file_holds_the_tree_with_whole_texts_and_only_its_own_links(shop, mon
     assert "the first 2 runs" in run_pages.as_file(store(), next(store().runs()).id)
 
 
-def test_odd_text_in_an_address_is_no_fault_of_the_store(shop, client):
+def test_odd_text_in_an_address_does_not_cause_a_store_error(shop, client):
     shop(["Done."]).run("Go", run_id="a")
     for text in ("%00", "%22", "%25_%5C", "%ED%A0%80", "'%26|!:*"):
         for page in ("?q=", "?agent=", "?before=", "run?id=", "spend?agent=", "inbox?before=", "result?id=a&digest="):
