@@ -14,7 +14,7 @@ from pathlib import Path
 from servers import free_port, require
 
 TOKEN = "a-token-for-these-tests-alone"
-PATIENCE = 100  # Seconds; only a failure waits this long.
+PATIENCE = 100  # In seconds. Only a failing test waits this long.
 
 
 def eventually(condition, what="the condition", seconds=PATIENCE):
@@ -26,13 +26,13 @@ def eventually(condition, what="the condition", seconds=PATIENCE):
 
 
 def environment(home):
-    """Nothing is inherited that could hold a credential, or name another server."""
+    """A process inherits no variable that could contain a credential or name another server."""
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     return kept | {"HOME": str(home), "TEMPORAL_VERSION_CHECK_DISABLED": "1", "OTEL_SDK_DISABLED": "true"}
 
 
 class Process(subprocess.Popen):
-    """Killed on leaving its `with`."""
+    """It is killed at the end of its `with` block."""
 
     def __init__(self, command, log, env):
         self.log = log
@@ -136,4 +136,4 @@ class Fleet(ExitStack):
 
 
 class Refused(Exception):
-    """With the status and the body."""
+    """An error response. Its arguments are the status and the body."""

@@ -55,7 +55,7 @@ def facts(fleet, kind, key=None):
 
 
 async def _act(kind, key):
-    """It lasts while the file "jam" exists. With a key that begins with "slow", it waits for a file of that name."""
+    """This waits while the file "jam" exists. A key that begins with "slow" also waits for a file of that name."""
     record(kind, key)
     while Path("jam").exists() or (key.startswith("slow") and not Path(key).exists()):
         await asyncio.sleep(0.1)

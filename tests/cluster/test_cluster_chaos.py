@@ -13,7 +13,7 @@ import pytest
 from fleet import Refused, eventually
 from fleet_agents import DESK, facts, plan
 
-from goppi.service.served import as_shown
+from goppi.service.runs import as_listed
 from goppi.store.locations import open_store
 from goppi.store.trees import runs_in
 
@@ -29,7 +29,7 @@ def plan_of(number):
 
 
 def outage_or_nothing(request):
-    """As a client would: a lost connection or a 503 means "try again". Anything else fails the test."""
+    """As for a real client, a lost connection or a 503 means "try again". Anything else fails the test."""
     try:
         return request()
     except (OSError, http.client.HTTPException):
@@ -58,8 +58,8 @@ class Chaos:
         self.accepted.append(eventually(lambda: outage_or_nothing(start), "the service to accept a run"))
 
     def all_have_ended(self):
-        """In one list: a run can go from waiting to running between two."""
-        return not {as_shown(run).status for run in self.store.runs()} & {"running", "waiting"}
+        """This reads one list, because a run could go from waiting to running between two."""
+        return not {as_listed(run).status for run in self.store.runs()} & {"running", "waiting"}
 
     def keep_deciding(self):
         while not self.is_over.wait(0.2):
@@ -78,7 +78,7 @@ class Chaos:
                     self.approved.add(key)
                     self.fleet.decide(run["id"], call, "approve")
 
-    def held_by(self, worker):
+    def runs_on(self, worker):
         comings = sorted(facts(self.fleet, "took") + facts(self.fleet, "left"), key=lambda fact: fact.at)
         latest = {fact.key: fact for fact in comings}
         return [run_id for run_id, fact in latest.items() if (fact.kind, fact.pid) == ("took", worker.pid)]
@@ -88,16 +88,16 @@ class Chaos:
         (self.fleet.folder / "jam").touch()
         for number in numbers:
             self.submit(number)
-        eventually(lambda: sum(len(self.held_by(worker)) for worker in self.workers) >= len(numbers), "a pile of runs")
+        eventually(lambda: sum(len(self.runs_on(worker)) for worker in self.workers) >= len(numbers), "a pile of runs")
 
     def unjam(self):
         (self.fleet.folder / "jam").unlink()
 
     def strike(self, how, number):
         """Signal the busiest worker, and wait until others have all its runs."""
-        victim = max(self.workers, key=lambda worker: len(self.held_by(worker)))
+        victim = max(self.workers, key=lambda worker: len(self.runs_on(worker)))
         victim.send_signal(number)
-        struck_at, orphans = time.time(), self.held_by(victim)
+        struck_at, orphans = time.time(), self.runs_on(victim)
         self.unjam()
         if number == signal.SIGKILL:
             self.workers[self.workers.index(victim)] = self.new_worker()

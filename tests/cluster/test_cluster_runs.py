@@ -9,10 +9,10 @@ from fleet_agents import DESK, THRIFTY, facts, plan
 from temporalio.client import Client
 
 from goppi import Agent
-from goppi.cluster import news, places
-from goppi.cluster.workflow import WAKE, WORKFLOW
+from goppi.cluster import feed
+from goppi.cluster.temporal import WAKE, WORKFLOW, connect, task_queue
 from goppi.core.errors import SetupError
-from goppi.service.scheduling import Committed, Delta
+from goppi.service.feed import Committed, Delta
 from goppi.store.locations import open_store
 
 ANSWER = "환불이 끝났습니다. " * 200
@@ -41,7 +41,7 @@ def test_an_approval_in_a_child_wakes_its_parent_and_the_effect_happens_once(fle
 
 
 @pytest.mark.parametrize("what", ["approve", "deny", "cancel"])
-def test_the_sweep_finds_what_was_done_to_a_child_without_a_word_to_temporal(fleet, what):
+def test_the_sweep_finds_what_was_done_to_a_child_without_telling_temporal(fleet, what):
     run_id = fleet.start("desk", plan(("clerk", [("pay", key := f"{what} from elsewhere")])))
     (pending,) = fleet.at_rest(run_id)["pending"]
     arguments = [pending["run_id"]] if what == "cancel" else [run_id, pending["id"]]
@@ -79,7 +79,7 @@ def test_a_cancel_reaches_the_worker_and_no_later_attempt_revives_the_run(fleet,
     assert fleet.at_rest(run_id)["reason"] == "cancelled"
 
     store = open_store(fleet.store)
-    journal, queue = store.entries(run_id), places.task_queue(store, "desk")
+    journal, queue = store.entries(run_id), task_queue(store, "desk")
 
     async def attempt_again():
         client = await Client.connect(temporal.address)
@@ -121,7 +121,7 @@ def test_news_of_any_size_outlasts_a_lost_connection(postgres):
     text = "😀\0" * 5000
 
     async def relay():
-        with news.receiving(store, lambda *item: heard.append(item)), news.sending(store) as send:
+        with feed.receiving(store, lambda *item: heard.append(item)), feed.sending(store) as send:
             for number in range(2):
                 while ("ping", Committed(number)) not in heard:
                     send("ping", Committed(number))
@@ -145,7 +145,8 @@ def test_news_of_any_size_outlasts_a_lost_connection(postgres):
 def test_temporal_stores_ids_and_nothing_that_was_said(fleet, temporal, postgres):
     run_id = fleet.start("desk", plan(("note", "canary-input"), "canary-answer"))
     assert fleet.at_rest(run_id)["text"] == "canary-answer"
-    stored = eventually(lambda: run_id.encode() in (data := temporal.stored_bytes()) and data)  # Pages move meanwhile.
+    # One read may miss the id, because SQLite moves pages between its files meanwhile.
+    stored = eventually(lambda: run_id.encode() in (data := temporal.stored_bytes()) and data)
     assert b"canary" not in stored and postgres.PASSWORD.encode() not in stored
 
 
@@ -157,19 +158,19 @@ def test_a_sqlite_store_is_refused_in_one_line(fleet):
 
 
 def test_temporals_own_client_configuration_is_used(temporal, monkeypatch):
-    def connect(namespace=None):
-        return asyncio.run(places.connect(temporal.address, namespace))
+    def connect_to(namespace=None):
+        return asyncio.run(connect(temporal.address, namespace))
 
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "absent")
     with pytest.raises(SetupError, match="absent is not found"):
-        connect()
+        connect_to()
     monkeypatch.setenv("TEMPORAL_API_KEY", "dummy-key")  # It turns TLS on, which this server does not speak.
     with pytest.raises(SetupError, match=f"Cannot use Temporal at {temporal.address}") as refusal:
-        connect("default")
+        connect_to("default")
     assert "dummy-key" not in str(refusal.value)
     monkeypatch.setenv("TEMPORAL_TLS", "false")
-    assert connect("default").api_key == "dummy-key"
+    assert connect_to("default").api_key == "dummy-key"
     monkeypatch.setenv("TEMPORAL_TLS", "true")
     monkeypatch.setenv("TEMPORAL_TLS_SERVER_CA_CERT_PATH", "absent.pem")
     with pytest.raises(SetupError, match=r"configuration cannot be used.*absent\.pem"):
-        connect("default")
+        connect_to("default")

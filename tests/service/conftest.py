@@ -4,7 +4,7 @@ import pytest
 import served_desk
 from service_client import TOKENS, Process, in_thread
 
-from goppi.service import create_app, local, watching
+from goppi.service import create_app, feed, scheduler
 from goppi.testing import ScriptedModel
 
 
@@ -12,8 +12,8 @@ from goppi.testing import ScriptedModel
 def _no_tokens_and_short_waits(monkeypatch):
     for name in ("GOPPI_TOKEN", "GOPPI_TOKENS", "GOPPI_WEBHOOK_SECRET"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(local, "SWEEP_SECONDS", 0.05)
-    monkeypatch.setattr(watching, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(scheduler, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(feed, "POLL_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ def effects():
     return Path("effects.txt").read_text(encoding="utf-8").splitlines() if Path("effects.txt").exists() else []
 
 
-def hold_until(gate):
-    """Or until the next test, which has another folder: nothing else ends a tool's thread."""
+def wait_for_file(gate):
+    """Wait for the file, or for the next test, which has another folder. Nothing else can end a tool's thread."""
     folder = Path.cwd()
     while Path.cwd() == folder and not Path(gate).exists():
         time.sleep(0.01)
@@ -30,7 +30,7 @@ def hold_until(gate):
 @tool(effect="read")
 def look(gate: str, ctx: Context) -> str:
     """Look something up, once the file `gate` exists."""
-    hold_until(gate)
+    wait_for_file(gate)
     return f"seen for {ctx.deps}"
 
 
@@ -38,7 +38,7 @@ def look(gate: str, ctx: Context) -> str:
 def refund(gate: str, ctx: Context) -> str:
     """Pay money back."""
     note_down(f"refund {ctx.run_id}")
-    hold_until(gate)
+    wait_for_file(gate)
     return "refunded"
 
 
@@ -73,10 +73,10 @@ def script(request):
 def agents(**options):
     options = {"retries": Retries(seconds=2, first_delay=0.001)} | options
     options |= {} if "client" in options else {"api_key": "dummy"}
-    # Subagents take their parent's way to the stand-in, which --base-url may have changed.
-    below = {name: value for name, value in options.items() if name not in ("client", "base_url", "api_key")}
-    clerk = Agent(name="clerk", tools=[look, refund], **below)
-    manager = Agent(name="manager", tools=[clerk.as_tool()], **below)
+    # Subagents use their parent's connection to the stand-in, which --base-url may have changed.
+    for_subagents = {name: value for name, value in options.items() if name not in ("client", "base_url", "api_key")}
+    clerk = Agent(name="clerk", tools=[look, refund], **for_subagents)
+    manager = Agent(name="manager", tools=[clerk.as_tool()], **for_subagents)
     tools = [look, refund, clerk.as_tool(), manager.as_tool()]
     desk = Agent(name="desk", tools=tools, limits=Limits(turns=9, usd=2), **options)
     return desk, Agent(name="judge", output=Verdict, **options)

@@ -24,7 +24,7 @@ TOKEN = {name: f"{number}-a-token-that-is-long" for number, name in enumerate(RO
 TOKENS = {TOKEN[name]: Caller(name, roles) for name, roles in ROLES.items()}
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: dict
     text: str
@@ -55,7 +55,7 @@ class Client:
 
     def request(self, method, path, body=None, headers=None):
         with self.open(method, path, body, headers) as response:
-            return Answer(response.status, dict(response.getheaders()), response.read().decode())
+            return HttpResponse(response.status, dict(response.getheaders()), response.read().decode())
 
     def get(self, path, headers=None):
         return self.request("GET", path, None, headers)
@@ -67,9 +67,9 @@ class Client:
         return self.post("/v1/agents/desk/runs", {"prompt": prompt, **fields}, headers)
 
     def start(self, prompt, **fields):
-        answer = self.submit(prompt, **fields)
-        assert answer.status == 202, answer.text
-        return answer.json["id"]
+        response = self.submit(prompt, **fields)
+        assert response.status == 202, response.text
+        return response.json["id"]
 
     def result(self, run_id):
         return self.get(f"/v1/runs/{run_id}?wait=50").json

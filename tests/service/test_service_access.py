@@ -11,8 +11,9 @@ from served_desk import agents as make_agents
 from service_client import TOKEN, TOKENS, in_thread
 
 from goppi import SetupError
-from goppi.service import Caller, create_app, served
-from goppi.service.access import ADMIN, tokens_from_environment
+from goppi.service import Caller, create_app
+from goppi.service.auth import ADMIN, tokens_from_environment
+from goppi.service.runner import new_run_id
 
 PDF = {"type": "base64", "media_type": "application/pdf", "data": "AA=="}
 RUNS = "/v1/agents/desk/runs"
@@ -25,6 +26,17 @@ def test_every_route_but_the_health_check_needs_a_token(ann):
     for who in (None, "wrong", TOKEN["ann"][:-1], "é"):
         statuses = {path: ann.by(who).request(method, f"{path}?wait=x", b"{").status for method, path in routes}
         assert {path for path, status in statuses.items() if status != 401} == {"/healthz"}
+
+
+def test_the_openapi_document_keeps_the_names_that_generated_clients_use(ann):
+    published = """
+        Accepted Base Broke Call Compacted Decided Decision DocumentBlock Edit Health ImageBlock ImageSource
+        NewRun Page PdfSource Problem Refusal Renewed Repaired Resumption Run RunLimits Settlement Split
+        Summary TextBlock TextSource Turn UrlSource Usage
+    """
+    document = ann.get("/openapi.json")
+    assert set(document.json["components"]["schemas"]) == set(published.split())
+    assert set(re.findall(r"#/components/schemas/(\w+)", document.text)) == set(published.split())
 
 
 def test_someone_elses_run_looks_like_none(ann):
@@ -48,15 +60,15 @@ def test_someone_elses_run_looks_like_none(ann):
 )
 def test_a_role_allows_just_what_it_says(ann, who, allowed):
     run, caller = ann.run("refund"), ann.by(who)
-    answers = {
+    responses = {
         "start": caller.submit("hello"),
         "see": caller.get(f"/v1/runs/{run['id']}"),
         "metrics": caller.get("/metrics"),
         "decide": caller.decide(run, "deny"),
         "cancel": caller.post(f"/v1/runs/{run['id']}/cancel"),
     }
-    assert {what for what, answer in answers.items() if answer.status != 403} == allowed
-    assert all(answers[what].status < 300 for what in allowed)
+    assert {what for what, response in responses.items() if response.status != 403} == allowed
+    assert all(responses[what].status < 300 for what in allowed)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +97,9 @@ def test_a_role_allows_just_what_it_says(ann, who, allowed):
     ids=lambda value: ascii(value)[:40],
 )  # fmt: skip
 def test_a_bad_body_is_refused_with_its_cause(shared, body, status, words):
-    answer = shared.post(RUNS, body)
-    assert answer.status == status
-    assert words in answer.json["detail"]
+    response = shared.post(RUNS, body)
+    assert response.status == status
+    assert words in response.json["detail"]
     assert shared.get("/v1/runs").json["runs"] == []
 
 
@@ -101,8 +113,8 @@ def shared():
 
 def test_bodies_as_people_send_them_are_read(ann, model):
     saved_by_notepad = '\ufeff{"prompt": "안녕"}\r\n'.encode()
-    answer = ann.post(f"{RUNS}?wait=50", saved_by_notepad, {"content-type": "application/x-www-form-urlencoded"})
-    assert answer.json["prompt"] == "안녕"
+    response = ann.post(f"{RUNS}?wait=50", saved_by_notepad, {"content-type": "application/x-www-form-urlencoded"})
+    assert response.json["prompt"] == "안녕"
     document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "약관"}}
     assert ann.run([document, {"type": "text", "text": "Sum up"}])["status"] == "done"
     assert model.requests[-1].messages[0]["content"][0] == document
@@ -126,7 +138,7 @@ def test_mounted_in_another_app_it_works_with_that_apps_auth_and_without_a_lifes
         return user and Caller(user, ["start", "approve"])
 
     desk, _ = make_agents(client=model, deps=lambda owner: seen.append(request_id.get()) or owner)
-    left_over = desk.submit("hello", run_id=served.new_id("kim", None), owner="kim")
+    left_over = desk.submit("hello", run_id=new_run_id("kim", None), owner="kim")
     outer = FastAPI()
     outer.mount("/agents", create_app(desk, auth=auth))
 
@@ -150,7 +162,7 @@ def test_mounted_in_another_app_it_works_with_that_apps_auth_and_without_a_lifes
 
 
 def test_an_app_that_passes_on_its_lifespan_resumes_runs_before_any_request(agents):
-    left_over = agents[0].submit("hello", run_id=served.new_id("ann", None))
+    left_over = agents[0].submit("hello", run_id=new_run_id("ann", None))
     inner = create_app(agents, tokens=TOKENS)
     (outer := FastAPI(lifespan=inner.lifespan)).mount("/agents", inner)
     for _ in range(2):

@@ -10,7 +10,7 @@ from service_client import TOKENS, in_thread
 from goppi import Agent, SetupError
 from goppi.agent import config_of
 from goppi.core.values import DAY
-from goppi.service import create_app, daily
+from goppi.service import create_app, daily_cap
 from goppi.service.runner import Runner
 from goppi.testing import Reply, ScriptedModel, call
 
@@ -18,7 +18,7 @@ CAP = 0.1
 
 
 def spender():
-    """Each reply costs nearly all that is set aside for it."""
+    """Each reply costs nearly all that is reserved for it."""
 
     def script(request):
         content = call("clerk", task="Write") if request.prompt == "delegate" and not request.results else "OK"
@@ -35,13 +35,13 @@ def metric(client, name):
 
 def test_the_cap_holds_for_concurrent_runs_their_children_and_the_next_start():
     def service(usd):
-        """One at a time, or the sweep of one with the low cap could take up the run that is resumed."""
+        """Only one service runs at a time. Otherwise one with the low cap could claim the run that is resumed."""
         return in_thread(create_app(agent, tokens=TOKENS, daily_usd=usd))
 
     agent, model = spender()
     with service(CAP) as ann:
-        answers = [ann.submit(prompt) for prompt in ["hello", "delegate"] * 12]
-        runs = [ann.result(answer.json["id"]) for answer in answers if answer.status == 202]
+        responses = [ann.submit(prompt) for prompt in ["hello", "delegate"] * 12]
+        runs = [ann.result(response.json["id"]) for response in responses if response.status == 202]
         assert CAP / 2 < model.bill <= CAP
         stopped = [run for run in runs if run["status"] != "done"]
         assert {run["reason"] for run in stopped} == {"daily_usd"}
@@ -68,7 +68,7 @@ def test_processes_that_have_not_yet_seen_each_other_spend_at_most_the_cap_each(
             await runner.close()
         return [runner.cap.spent for runner in runners]
 
-    monkeypatch.setattr(daily.DailyCap, "keep_fresh", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(daily_cap.DailyCap, "keep_fresh", lambda _: asyncio.sleep(0))
     agent, model = spender()
     assert asyncio.run(spend()) == [pytest.approx(model.bill)] * 3
     assert 2 * CAP < model.bill <= 3 * CAP
@@ -81,7 +81,7 @@ def test_one_huge_prompt_does_not_close_the_day(serve):
 
 
 def test_what_other_processes_spend_counts_too(serve, monkeypatch):
-    monkeypatch.setattr(daily, "REFRESH_SECONDS", 0.01)
+    monkeypatch.setattr(daily_cap, "REFRESH_SECONDS", 0.01)
     agent, model = spender()
     ann = serve([agent], daily_usd=0.02)
     agent.map(["hello"] * 4)
@@ -89,14 +89,14 @@ def test_what_other_processes_spend_counts_too(serve, monkeypatch):
     assert (ann.submit("hello").status, model.request_count) == (429, 4)
 
 
-def test_the_cap_starts_afresh_each_day(monkeypatch):
+def test_the_cap_resets_each_day(monkeypatch):
     agent, model = spender()
     agent.run("hello")
-    cap = daily.DailyCap(config_of(agent).writer().store, model.bill / 2)
+    cap = daily_cap.DailyCap(config_of(agent).writer().store, model.bill / 2)
     asyncio.run(cap.refresh())
     assert (cap.spent, cap.is_reached) == (pytest.approx(model.bill), True)
     cap.has_stopped_a_run = True
-    monkeypatch.setattr(daily, "time", SimpleNamespace(time=lambda: time.time() + DAY))
+    monkeypatch.setattr(daily_cap, "time", SimpleNamespace(time=lambda: time.time() + DAY))
     asyncio.run(cap.refresh())
     assert (cap.spent, cap.is_reached) == (0, False)
 

@@ -10,9 +10,9 @@ from service_client import TOKEN, TOKENS, in_thread, numbered, up_to
 
 from goppi import Agent, Retries
 from goppi.agent import config_of
-from goppi.service import create_app, following, watching
-from goppi.service.scheduling import Committed, Delta
-from goppi.testing import Fault, Reply, ScriptedModel
+from goppi.service import create_app
+from goppi.service.feed import MAX_BUFFERED_BYTES, Committed, Delta, Feed
+from goppi.testing import Fault, Reply, ScriptedModel, call
 
 LOOK = list(enumerate(["start", "turn", "tool_call", "tool_result", "turn", "end"], 1))
 
@@ -37,6 +37,7 @@ def test_a_stream_is_the_same_live_afterwards_and_from_any_id(ann):
     assert numbered(live) == LOOK
     assert texts(live) == ["Let me.", "Done: seen for <ann>"]
     assert live[-1]["run"] == ann.result(run_id)
+    assert {event["run_id"] for event in live} == {run_id}
     with_ids = [event for event in live if event["n"]]
     for after in range(len(LOOK)):
         assert [event for event in ann.events(run_id, after) if event["n"]] == with_ids[after:]
@@ -66,8 +67,30 @@ def test_a_retried_turn_is_taken_back(serve):
     assert (texts(events), [kind for _, kind in numbered(events)]) == (["Right"], ["start", "retry", "turn", "end"])
 
 
+def test_each_event_has_the_documented_fields(serve, agents):
+    refund = call("refund", gate=".")
+    script = [Fault.status(500), Reply(refund, stop_reason="max_tokens"), ["Let me.", refund], "Done"]
+    ann = serve([agents[0].replace(client=ScriptedModel(script))])
+    run = ann.run("Go")
+    ann.by("민아").decide(run)
+    ann.result(run["id"])
+    events = ann.events(run["id"])
+    assert [event["turn"] for event in events if event["type"] == "retry"] == [1, 1]
+    assert {(event["type"], *sorted(event.keys() - {"type", "run_id", "n"})) for event in events} == {
+        ("start",),
+        ("text", "text", "turn"),
+        ("retry", "reason", "turn"),
+        ("turn", "cost", "latency", "stop_reason", "text", "turn", "usage"),
+        ("tool_call", "id", "input", "name", "turn"),
+        ("tool_result", "id", "name", "outcome", "result", "seconds", "turn"),
+        ("decision", "by", "id", "verdict"),
+        ("pause", "reason", "status"),
+        ("end", "run"),
+    }
+
+
 def test_a_stream_ends_when_the_run_waits_and_goes_on_from_there(ann, monkeypatch):
-    monkeypatch.setattr(watching, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("goppi.service.events.KEEP_ALIVE_SECONDS", 0.05)
     end = ann.events(ann.start("refund"))[-1]
     assert (end["n"], end["run"]["status"]) == (4, "waiting")
     with ann.follow(end["run"]["id"], 4) as events:
@@ -108,7 +131,7 @@ def test_the_stream_of_an_abandoned_run_ends(ann, agents):
     assert (events[-1]["n"], events[-1]["run"]["reason"]) == (None, "interrupted")
 
 
-def test_a_reader_that_never_reads_holds_up_nothing(serve):
+def test_a_reader_that_never_reads_delays_nothing(serve):
     text = "고삐 " * 1_500_000
     model = ScriptedModel([Reply(text, usage={"output_tokens": 100}, latency=0.2)])
     ann = serve([Agent(name="desk", client=model)])
@@ -124,14 +147,14 @@ def test_a_follower_that_falls_behind_drops_its_news_and_reads_the_store(agents)
     entries = store.entries(run.id)
 
     async def follow(news):
-        follower = following.Follower(following.Audience(), store, run.id)
-        for each in news:
-            follower.hear(each)
-        return len(follower._news), await follower.take()
+        with Feed(store).following(run.id) as follower:
+            for each in news:
+                follower.receive(each)
+            return len(follower._news), await follower.next(0, is_local=True)
 
     flood = [Delta("text", "x" * 1000, 1, 1000 * number) for number in range(10_000)]
-    held, steps = asyncio.run(follow(flood))
-    assert held * 1000 < following.MAX_BUFFERED_BYTES
-    assert steps == entries
+    kept, updates = asyncio.run(follow(flood))
+    assert kept * 1000 < MAX_BUFFERED_BYTES
+    assert updates == entries
     late_and_repeated = [Committed(3), Committed(0, [b"never decoded"]), Committed(1)]
     assert asyncio.run(follow(late_and_repeated))[1] == entries

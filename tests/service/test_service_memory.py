@@ -12,7 +12,8 @@ from helpdesk import until
 from service_client import TOKEN, TOKENS, in_thread, up_to
 
 from goppi import SetupError
-from goppi.service import bodies, create_app, served
+from goppi.service import bodies, create_app
+from goppi.service.runner import new_run_id
 
 RUNS = "/v1/agents/desk/runs"
 SIZE = 100_000
@@ -49,10 +50,10 @@ def test_large_runs_wait_in_the_store_for_room_and_small_ones_pass_them(serve):
 
 def test_stored_runs_count_with_their_history_and_one_above_the_bound_goes_alone(serve, agents):
     first = agents[0].run(large("hello"), owner="ann")
-    ids = [agents[0].submit("look gate", run_id=served.new_id("ann", None), after=first.id).id for _ in range(2)]
-    ids.append(agents[0].submit(large("look gate"), run_id=served.new_id("ann", None), owner="ann").id)
+    ids = [agents[0].submit("look gate", run_id=new_run_id("ann", None), after=first.id).id for _ in range(2)]
+    ids.append(agents[0].submit(large("look gate"), run_id=new_run_id("ann", None), owner="ann").id)
     with ExitStack() as stack:
-        # Their first turn has no call, so they are kept in memory at the point where they are taken up.
+        # Their first turn has no call, so it is the function for deps that keeps them in memory.
         stack.callback(Path("gate").touch)
         waiting = agents[0].replace(deps=lambda owner: until(Path("gate").exists))
         app = create_app(waiting, tokens=TOKENS, drain_seconds=0, max_active_bytes=SIZE // 2)
@@ -74,12 +75,12 @@ def test_requests_that_wait_for_queued_runs_keep_no_prompt_in_memory(serve):
         body = json.dumps({"prompt": large("hello")}).encode()
         tracemalloc.start()
         stack.callback(tracemalloc.stop)
-        answers = [pool.submit(ann.post, f"{RUNS}?wait=50", body) for _ in range(8)]
+        responses = [pool.submit(ann.post, f"{RUNS}?wait=50", body) for _ in range(8)]
         until_counts(ann, 1, 8)
         for run in ann.get("/v1/runs").json["runs"]:
             up_to(stack.enter_context(ann.follow(run["id"])), "start")
         until(lambda: blocks_as_large_as_a_prompt() < 4)
-    assert [answer.result().json["status"] for answer in answers] == ["done"] * 8
+    assert [response.result().json["status"] for response in responses] == ["done"] * 8
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def half_sent(client):
 
 def test_large_bodies_take_turns_and_too_many_get_429_while_small_ones_pass(agents, monkeypatch):
     monkeypatch.setattr(bodies, "BYTES_AT_ONCE", SIZE)
-    monkeypatch.setattr(bodies, "MOST_WAITING", 1)
+    monkeypatch.setattr(bodies, "MAX_WAITING", 1)
     app = create_app(agents, tokens=TOKENS, drain_seconds=0)
     with in_thread(app) as ann, ThreadPoolExecutor() as pool, half_sent(ann) as status:
         memory = app.service.bodies._memory

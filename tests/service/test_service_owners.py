@@ -7,11 +7,13 @@ import served_desk
 from service_client import TOKENS
 
 from goppi import Deny, Hooks, NotFound
-from goppi.service import Caller, create_app, looking, served, watching
+from goppi.service import Caller, create_app, runs
+from goppi.service.events import EventStream
+from goppi.service.runner import new_run_id
 from goppi.store.locations import open_store
 
 
-def test_every_route_with_an_id_answers_for_another_owners_run_as_for_none(ann):
+def test_every_route_with_an_id_responds_for_another_owners_run_as_for_none(ann):
     run, bob = ann.run("SECRET\ndelegate"), ann.by("bob")
     paths = ann.get("/openapi.json").json["paths"]
     asks = [(method.upper(), path, None) for path, methods in paths.items() for method in methods if "{id}" in path]
@@ -21,8 +23,8 @@ def test_every_route_with_an_id_answers_for_another_owners_run_as_for_none(ann):
 
     def ask(method, path, body, run_id):
         path = path.replace("{id}", run_id).replace("{call}", run["pending"][0]["id"])
-        answer = bob.request(method, path, body and body.replace("{id}", run_id), {"last-event-id": "1"})
-        return answer.status, answer.text.replace(run_id, "nothing")
+        response = bob.request(method, path, body and body.replace("{id}", run_id), {"last-event-id": "1"})
+        return response.status, response.text.replace(run_id, "nothing")
 
     for run_id in (run["id"], run["children"][0]):
         for asked in asks:
@@ -41,7 +43,7 @@ def test_the_same_key_gives_each_owner_a_run_of_their_own(ann):
 
 @pytest.mark.parametrize("owner", ["ann", None])
 def test_a_key_never_leads_to_a_run_that_is_not_the_callers(ann, agents, owner):
-    agents[0].run("hello", run_id=served.new_id("bob", "daily"), owner=owner)
+    agents[0].run("hello", run_id=new_run_id("bob", "daily"), owner=owner)
     assert ann.by("bob").submit("hello", {"idempotency-key": "daily"}).status == 409
 
 
@@ -61,13 +63,13 @@ def test_a_stream_does_not_go_on_into_another_owners_run_that_took_a_pruned_id(a
 
     async def main():
         async with app.lifespan():
-            await app.service.wake("daily")
-            started, entries = await looking.journal_of(app.service, Caller("ann"), "daily")
-            await watching.wait_for(app.service, started, 50)
+            await runs.wake(app.service, "daily")
+            started, entries = await runs.read_journal(app.service, Caller("ann"), "daily")
+            await runs.wait_for(app.service, started, 50)
             await asyncio.to_thread(give_the_id_to_bob, agents[0])
             with pytest.raises(NotFound):
-                await watching.wait_for(app.service, started, 50)
-            return b"".join([frame async for frame in watching.Stream(app.service, started, 0).frames(entries)])
+                await runs.wait_for(app.service, started, 50)
+            return b"".join([frame async for frame in EventStream(app.service, started, 0).frames(entries)])
 
     assert asyncio.run(main()) == b""
 
@@ -89,5 +91,5 @@ def test_a_run_that_was_continued_cannot_be_resumed(ann):
     first = ann.run("refund")
     ann.post(f"/v1/runs/{first['id']}/cancel")
     ann.run("hello", after=first["id"])
-    answer = ann.post(f"/v1/runs/{first['id']}/resume")
-    assert answer.status == 409 and "has continued its conversation" in answer.text
+    response = ann.post(f"/v1/runs/{first['id']}/resume")
+    assert response.status == 409 and "has continued its conversation" in response.text

@@ -121,7 +121,7 @@ def test_what_stops_the_service_from_starting_is_said_in_one_line():
 
 @pytest.mark.long
 @pytest.mark.timeout(400)
-def test_schemathesis_finds_no_500_no_open_route_and_no_answer_off_its_schema(process):
+def test_schemathesis_finds_no_500_no_open_route_and_no_response_off_its_schema(process):
     served = process()
     admin = served.client.by("admin")
     runs = [admin.run(prompt) for prompt in ("refund", "delegate", "look", "fail")]
@@ -143,9 +143,9 @@ def test_schemathesis_finds_no_500_no_open_route_and_no_answer_off_its_schema(pr
         "7",
     ]
     command += ["-H", f"Authorization: Bearer {TOKEN['admin']}", "--checks", checks.replace(" ", ","), "-n", "25"]
-    command += ["--suppress-health-check", "too_slow"]  # It would judge the machine.
+    command += ["--suppress-health-check", "too_slow"]  # That check measures only this machine.
     result = subprocess.run(command, capture_output=True, encoding="utf-8")
     print(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert "Tested: 11" in result.stdout  # All but the document itself.
+    assert "Tested: 11" in result.stdout  # That is every route except /openapi.json.
     assert "Traceback" not in served.log

@@ -15,10 +15,9 @@ from goppi.core.entries import Cancelled, Resumed
 from goppi.core.state import State
 from goppi.core.values import encode
 from goppi.runtime.journal import Journal
-from goppi.service import LocalScheduler, create_app, served, steering
-from goppi.service.feed import Broadcast
-from goppi.service.following import Follower
-from goppi.service.runner import MAX_FRUITLESS_ATTEMPTS, Runner
+from goppi.service import LocalScheduler, create_app, runs
+from goppi.service.feed import Follower, Progress
+from goppi.service.runner import MAX_ATTEMPTS_PER_STEP, Runner, new_run_id
 from goppi.store.base import CANCEL, Append
 from goppi.testing import ScriptedModel, call
 from goppi.toolsets import Memory
@@ -26,7 +25,7 @@ from goppi.toolsets import Memory
 
 @pytest.fixture
 def no_sweep(monkeypatch):
-    """Nothing makes up for a lost wake-up, and no late sweep puts a run in the queue once too often."""
+    """Without the sweep, a lost wake-up fails the test, and no run is put in the queue a second time."""
     monkeypatch.setattr(LocalScheduler, "_keep_sweeping", lambda _: asyncio.sleep(0))
 
 
@@ -35,16 +34,16 @@ def status_of(client, run_id):
 
 
 def test_a_run_is_accepted_and_then_has_the_fields_of_a_run(ann, agents):
-    answer = ann.submit("look")
-    assert (answer.status, answer.json["status"]) == (202, "running")
-    run = ann.result(answer.json["id"])
+    response = ann.submit("look")
+    assert (response.status, response.json["status"]) == (202, "running")
+    run = ann.result(response.json["id"])
     assert run == agents[0].get(run["id"]).to_dict() | {"output": run["text"]}
     assert (run["status"], run["owner"], run["text"]) == ("done", "ann", "Done: seen for <ann>")
 
 
 def test_a_caller_can_wait_for_a_typed_result(ann):
-    answer = ann.post("/v1/agents/judge/runs?wait=50", {"prompt": "judge"})
-    assert (answer.status, answer.json["output"]) == (200, {"urgent": True})
+    response = ann.post("/v1/agents/judge/runs?wait=50", {"prompt": "judge"})
+    assert (response.status, response.json["output"]) == (200, {"urgent": True})
     late = ann.post("/v1/agents/desk/runs?wait=0.05", {"prompt": "look never"})
     assert (late.status, late.json["status"]) == (202, "running")
 
@@ -52,9 +51,9 @@ def test_a_caller_can_wait_for_a_typed_result(ann):
 def test_an_idempotency_key_counts_once_for_each_caller(ann, model):
     key = {"idempotency-key": "order-1"}
     with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda _: ann.submit("hello", key), range(8)))
-    assert {answer.status for answer in answers} == {202}
-    (run_id,) = {answer.json["id"] for answer in answers}
+        responses = list(pool.map(lambda _: ann.submit("hello", key), range(8)))
+    assert {response.status for response in responses} == {202}
+    (run_id,) = {response.json["id"] for response in responses}
     assert ann.result(run_id)["status"] == "done"
     assert ann.submit("hello", key).json == {"id": run_id, "status": "done"}
     assert model.request_count == 1
@@ -132,22 +131,22 @@ def test_a_queued_run_that_is_cancelled_through_the_store_alone_gives_up_its_pla
     until(lambda: ann.submit("in its place").status == 202)
 
 
-def test_a_resume_waits_for_whoever_holds_the_run_for_a_moment(ann, agents, monkeypatch):
+def test_a_resume_waits_for_another_holder_to_release_the_run(ann, agents, monkeypatch):
     run_id, store = ann.run("look", limits={"usd": 0.000001})["id"], config_of(agents[0]).writer().store
     store.claim(run_id, token := store.new_token())
     with monkeypatch.context() as patch:
-        patch.setattr(steering, "_HELD_SECONDS", 0)
+        patch.setattr(runs, "_CLAIM_SECONDS", 0)
         assert ann.post(f"/v1/runs/{run_id}/resume").status == 409
     claim = store.claim
 
-    def let_go_after_a_refusal(*arguments):
+    def release_after_a_refusal(*arguments):
         try:
             claim(*arguments)
         finally:
             store.release(run_id, token)
 
-    monkeypatch.setattr(store, "claim", let_go_after_a_refusal)
-    monkeypatch.setattr(steering, "_HELD_SECONDS", 60)
+    monkeypatch.setattr(store, "claim", release_after_a_refusal)
+    monkeypatch.setattr(runs, "_CLAIM_SECONDS", 60)
     assert ann.post(f"/v1/runs/{run_id}/resume", {"limits": {"usd": 2}}).status == 202
     assert ann.result(run_id)["status"] == "done"
 
@@ -208,7 +207,7 @@ def test_a_childs_cancel_is_not_lost_while_its_parent_is_busy(ann, agents):
     assert outcomes(agents[0].get(run_id)) == ["error", "ok"]
 
 
-def test_a_child_that_is_cancelled_just_as_its_parent_takes_it_up_stays_cancelled(agents, monkeypatch):
+def test_a_child_that_is_cancelled_just_as_its_parent_claims_it_stays_cancelled(agents, monkeypatch):
     run, claim = agents[0].run("delegate"), Journal.claim
 
     async def claim_after_a_cancel(journal):
@@ -243,7 +242,7 @@ def test_only_an_admin_resumes_what_someone_else_cancelled(ann, agents):
 @pytest.mark.parametrize("is_late", [False, True])
 def test_an_owners_cancel_does_not_hide_an_admins_that_came_at_the_same_time(serve, agents, is_late):
     run_id, store = (
-        agents[0].run("refund", run_id=served.new_id("ann", None), owner="ann").id,
+        agents[0].run("refund", run_id=new_run_id("ann", None), owner="ann").id,
         config_of(agents[0]).writer().store,
     )
     cancels = [
@@ -267,7 +266,7 @@ def test_a_caller_may_lower_limits_but_never_raise_them(ann):
 
 
 def test_at_its_start_the_service_resumes_only_what_it_accepted(serve, agents):
-    own, others = agents[0].submit("hello", run_id=served.new_id("ann", None), owner="ann"), agents[0].submit("hello")
+    own, others = agents[0].submit("hello", run_id=new_run_id("ann", None), owner="ann"), agents[0].submit("hello")
     admin = serve().by("admin")
     assert admin.result(own.id)["status"] == "done"
     assert admin.result(others.id)["reason"] == "interrupted"
@@ -292,11 +291,11 @@ def test_a_fault_in_the_agents_code_fails_the_run_without_showing_its_message(se
 
 def test_a_run_that_keeps_killing_its_process_is_given_up(serve, agents):
     run_id, store = (
-        agents[0].submit("hello", run_id=served.new_id("ann", None), owner="ann").id,
+        agents[0].submit("hello", run_id=new_run_id("ann", None), owner="ann").id,
         config_of(agents[0]).writer().store,
     )
     store.claim(run_id, token := store.new_token())
-    entries = [encode(Resumed(at=0))] * MAX_FRUITLESS_ATTEMPTS
+    entries = [encode(Resumed(at=0))] * MAX_ATTEMPTS_PER_STEP
     store.append([Append(run_id=run_id, token=token, seq=1, entries=entries, at=0, releases=True)])
     ann = serve()
     assert "in a row" in ann.result(run_id)["detail"]
@@ -310,11 +309,11 @@ def test_a_drain_stops_a_run_between_two_steps(agents, model):
         await runner.open()
         await scheduler.start(runner)
         await asyncio.to_thread(until, effects)
-        runner.wind_down()
+        runner.halt_runs()
         Path("paid").touch()
         await scheduler.drain(100)
 
-    run = agents[0].run("refund paid", run_id=served.new_id("ann", None))
+    run = agents[0].run("refund paid", run_id=new_run_id("ann", None))
     agents[0].approve(run.id, run.pending[0].id)
     asyncio.run(drain_during_the_tool())
     run = agents[0].get(run.id)
@@ -324,7 +323,7 @@ def test_a_drain_stops_a_run_between_two_steps(agents, model):
 def test_nothing_of_a_run_or_its_readers_stays_in_memory(ann):
     def left_over():
         gc.collect()
-        return sum(type(each) in (State, Follower, Broadcast) for each in gc.get_objects())
+        return sum(type(each) in (State, Follower, Progress) for each in gc.get_objects())
 
     before = left_over()
     for prompt in ("look", "refund", "fail"):

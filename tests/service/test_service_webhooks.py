@@ -14,27 +14,28 @@ from service_client import TOKENS, in_thread
 
 from goppi import SetupError
 from goppi.agent import config_of
-from goppi.service import Webhook, courier, create_app, runner, served, webhooks
+from goppi.service import Webhook, create_app, webhooks
+from goppi.service.runner import Runner, new_run_id
 from goppi.testing.server import serve_handler
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(courier, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(runner, "_FLUSH_SECONDS", 0.05)
+    monkeypatch.setattr(webhooks, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(webhooks, "_CLOSE_SECONDS", 0.05)
 
 
 @pytest.fixture
 def receiver():
-    """`receiver(*answers)` gives these answers, and then 204. None is no answer at all."""
+    """`receiver(*statuses)` gives these statuses, and then 204. None sends no response."""
     with ExitStack() as stack:
 
-        def start(*answers):
-            received, answers = [], list(answers)
+        def start(*statuses):
+            received, statuses = [], list(statuses)
 
             async def handle(request):
                 received.append(SimpleNamespace(path=request.path, headers=request.headers, body=await request.read()))
-                if (status := answers.pop(0) if answers else 204) is None:
+                if (status := statuses.pop(0) if statuses else 204) is None:
                     await asyncio.Event().wait()
                 return web.Response(status=status, headers={"location": "/elsewhere"})
 
@@ -89,15 +90,15 @@ def test_a_message_is_tried_again_but_never_redirected_and_at_last_given_up(rece
     assert len({(message.headers["webhook-id"], message.body) for message in received}) == 1
 
 
-@pytest.mark.parametrize("answer", [500, None])
-def test_a_message_that_is_undelivered_at_shutdown_is_sent_after_the_next_start(receiver, agents, monkeypatch, answer):
-    webhook, received = receiver(answer)
+@pytest.mark.parametrize("status", [500, None])
+def test_a_message_that_is_undelivered_at_shutdown_is_sent_after_the_next_start(receiver, agents, monkeypatch, status):
+    webhook, received = receiver(status)
     webhook.retry_seconds = [1000]
     with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)) as ann:
         run = ann.run("refund")
         until(lambda: received)
     agents[0].cancel(run["id"])
-    monkeypatch.setattr(courier, "time", SimpleNamespace(time=lambda: time.time() + 2000))
+    monkeypatch.setattr(webhooks, "time", SimpleNamespace(time=lambda: time.time() + 2000))
     with in_thread(create_app(agents, tokens=TOKENS, webhook=webhook)):
         until(lambda: not undelivered(agents))
     assert len(received) == 2 and len({(message.headers["webhook-id"], message.body) for message in received}) == 1
@@ -105,15 +106,15 @@ def test_a_message_that_is_undelivered_at_shutdown_is_sent_after_the_next_start(
 
 
 def test_an_ending_is_announced_though_its_process_did_nothing_after_the_commit(receiver, agents, serve):
-    async def advance_without_a_courier():
-        crashing = runner.Runner(agents, webhook=webhook)
+    async def advance_without_a_sender():
+        crashing = Runner(agents, webhook=webhook)
         await crashing.open()
         await crashing.close()
         await crashing.advance(run.id, "desk")
 
-    run = agents[0].submit("hello", run_id=served.new_id("ann", None))
+    run = agents[0].submit("hello", run_id=new_run_id("ann", None))
     webhook, received = receiver()
-    asyncio.run(advance_without_a_courier())
+    asyncio.run(advance_without_a_sender())
     assert not received
     serve(webhook=webhook), serve(webhook=webhook)
     until(lambda: not undelivered(agents))
@@ -137,7 +138,7 @@ def test_without_a_webhook_nothing_is_kept_for_one(ann, agents):
     assert ann.run("hello")["status"] == "done" and not undelivered(agents)
 
 
-def test_a_receiver_that_hangs_holds_up_no_run(receiver, serve):
+def test_a_receiver_that_hangs_delays_no_run(receiver, serve):
     webhook, received = receiver(None, None)
     ann = serve(webhook=webhook)
     run = ann.run("refund")

@@ -1,4 +1,4 @@
-"""Many machines: Temporal decides which worker advances a run, and PostgreSQL holds its journal."""
+"""Many machines: Temporal decides which worker advances a run, and PostgreSQL stores its journal."""
 
 from goppi.core.errors import needs_extra
 

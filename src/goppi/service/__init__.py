@@ -1,22 +1,23 @@
 """Agents over HTTP. See docs/service.md."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from goppi.core.errors import needs_extra
-from goppi.service.access import Caller
-from goppi.service.local import LocalScheduler
+from goppi.service.scheduler import LocalScheduler
 from goppi.service.webhooks import Webhook
 
 __all__ = ["Caller", "LocalScheduler", "Webhook", "create_app"]
+# These are imported on first use, because they need FastAPI and a worker does not.
+_HOMES = {"Caller": "goppi.service.auth", "create_app": "goppi.service.app"}
 
 if TYPE_CHECKING:
     from goppi.service.app import create_app
+    from goppi.service.auth import Caller
 else:
 
     def __getattr__(name: str) -> Any:
-        """Loaded on first use, since a worker needs no FastAPI."""
-        if name != "create_app":
+        if name not in _HOMES:
             raise AttributeError(f"module 'goppi.service' has no attribute {name!r}")
         with needs_extra("serve", "The service"):
-            from goppi.service.app import create_app
-        return create_app
+            return getattr(import_module(_HOMES[name]), name)

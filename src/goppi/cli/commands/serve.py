@@ -14,7 +14,7 @@ from goppi.core.errors import SetupError, needs_extra
 
 if TYPE_CHECKING:
     from goppi.agent import Agent
-    from goppi.service.scheduling import Scheduler
+    from goppi.service.scheduler import Scheduler
     from goppi.service.webhooks import Webhook
 
 Sources = Annotated[
@@ -70,12 +70,12 @@ def serve(
     The tokens that clients may use come from GOPPI_TOKEN and GOPPI_TOKENS.
     """
     with needs_extra("serve", "goppi serve"):
-        from goppi.service import server
-        from goppi.service.access import tokens_from_environment
+        from goppi.service import standalone
         from goppi.service.app import create_app
+        from goppi.service.auth import tokens_from_environment
 
     tokens, new_token = tokens_from_environment()
-    with server.listen(host, port) as listener:
+    with standalone.listen(host, port) as listener:
         app = create_app(
             _load_agents(sources, store, base_url),
             tokens=tokens,
@@ -107,7 +107,7 @@ def serve(
             warn(f"Draining for up to {drain_seconds:g} s. Unfinished runs go on at the next start.")
 
         _log_to_stderr()
-        server.run(server.serve(app, listener, on_ready, on_draining))
+        standalone.run(standalone.serve(app, listener, on_ready, on_draining))
 
 
 def worker(
@@ -194,7 +194,7 @@ def _webhook(url: str | None) -> "Webhook | None":
 
 
 def _scheduler(temporal: str | None, namespace: str | None, concurrency: int) -> "Scheduler":
-    from goppi.service.local import LocalScheduler
+    from goppi.service.scheduler import LocalScheduler
 
     if not temporal:
         if namespace:

@@ -167,6 +167,10 @@ class Server(Holders):
             time.sleep(pause)
             pause = min(2 * pause + 0.002, 0.1)
 
+    def connect_outside_pool(self) -> "psycopg.Connection[Any]":
+        """A plain connection in autocommit mode, as LISTEN needs. The caller closes it."""
+        return psycopg.connect(autocommit=True, **self._options)
+
     def reset_after_fork(self) -> None:
         """The child closes its copies of the sockets. Otherwise they would keep the parent's lock after its death."""
         super().reset_after_fork()

@@ -1,4 +1,4 @@
-"""The app on uvicorn, with a drain that comes before the connections are closed."""
+"""Runs the app in a process of its own, for `goppi serve`. It drains before uvicorn closes the connections."""
 
 import asyncio
 import gc
@@ -17,30 +17,39 @@ from goppi.service.app import App
 if sys.platform == "win32":
     from asyncio import run as run
 else:
-    from uvloop import run as run  # A stream is many small reads and writes, which it makes for less.
+    from uvloop import run as run  # A stream is many small reads and writes, and uvloop makes them cheaper.
 
 _BACKLOG = 4096
 _CLOSING_SECONDS = 2
+# A load balancer must close an idle connection first. Otherwise it may send a request into one that is closing.
+_KEEP_ALIVE_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
     def __init__(self, app: App, on_draining: Callable[[], object]) -> None:
-        # Idle connections must outlast a load balancer's, or it sends requests into ones that are closing.
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False,
-            backlog=_BACKLOG, timeout_keep_alive=75, timeout_graceful_shutdown=_CLOSING_SECONDS,
-        )  # fmt: skip
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+        )
         super().__init__(config)
-        self._app, self._on_draining = app, on_draining
+        self._app = app
+        self._on_draining = on_draining
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A drain is a clean end. Only a second Ctrl-C cuts it short, since supervisors repeat SIGTERM."""
+        """After a drain the process exits normally. Supervisors repeat SIGTERM, so only Ctrl-C cuts a drain short."""
         self.force_exit = self.force_exit or (self.should_exit and sig == signal.SIGINT)
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._on_draining()
-        draining = asyncio.create_task(self._app.service.drain(self._app.drain_seconds))
+        draining = asyncio.create_task(self._app.service.drain())
         while not (draining.done() or self.force_exit):
             await asyncio.wait([draining], timeout=0.1)
         draining.cancel()
@@ -50,10 +59,9 @@ class _Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=_BACKLOG
-        )
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise SetupError(
             f"Cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host."
@@ -70,7 +78,7 @@ async def serve(
 
 
 def _collect_garbage_less_often() -> None:
-    """With many runs in progress, going through their objects and those of the imports takes a fifth of the CPU."""
+    """With many runs in progress, the collector would spend a fifth of the CPU on them and on imported modules."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(5000)

@@ -1,7 +1,7 @@
 """A cap on what all runs in the store spend in a UTC day.
 
-Within a process it is as hard as a run's own: each request reserves its worst case first. What other processes
-spend is read from the store, a moment late, and what they have reserved is not seen at all.
+Within one process it is as exact as a run's own cap, because each request first reserves its highest possible cost.
+What other processes spend is read from the store a moment later, and what they have reserved is not seen at all.
 """
 
 import asyncio
@@ -19,43 +19,53 @@ from goppi.store.base import Store
 
 log = logging.getLogger("goppi")
 REFRESH_SECONDS = 2.0
-_SLOWEST_REFRESH_SECONDS = 15
-_A_LARGE_REQUEST_USD = 0.1
+_MAX_REFRESH_SECONDS = 15
+_LARGE_REQUEST_USD = 0.1
 
 
 class DailyCap(SharedCap):
     def __init__(self, store: Store, usd: float) -> None:
         if isinstance(usd, bool) or not isinstance(usd, int | float) or not 0 < usd < math.inf:
             raise SetupError(f"The daily cap is {usd!r}; give a number of dollars above zero.")
-        detail = f"the next request might pass the service's cap of ${usd:g} a day, which starts afresh at 00:00 UTC."
+        detail = f"the next request might pass the service's cap of ${usd:g} a day, which resets at 00:00 UTC."
         super().__init__(usd, Finish("stopped", "daily_usd", detail))
-        self._store, self._day = store, -1
+        self._store = store
+        self._day = -1  # The UTC day that `spent` is for, counted from the epoch.
         self.has_stopped_a_run = False
 
     @property
     def is_reached(self) -> bool:
-        """Spending stops short of a hard cap, so the sign is a run that did not fit. One huge prompt is no sign."""
+        """Whether new runs should be refused.
+
+        Spending stops a little before the cap, so it also counts as reached once it has stopped a run. That applies
+        only near the cap, because one huge prompt may not fit while ordinary ones still do.
+        """
         return self.spent >= self.usd or (self.has_stopped_a_run and self._is_near())
 
     def seconds_left(self) -> int:
         return math.ceil(DAY - time.time() % DAY)
 
     async def refresh(self) -> None:
-        day, before = int(time.time() // DAY), self.spent
+        day = int(time.time() // DAY)
+        spent_before = self.spent
         stored = sum(spend.cost for spend in await in_thread(self._store.spending, since=day * DAY))
         with self._lock:
-            if day == self._day:  # Our own count has what is not committed yet, and what broken attempts may cost.
+            if day == self._day:
+                # This process's count may be higher: it includes unconfirmed costs, and those not committed yet.
                 self.spent = max(self.spent, stored)
             else:
-                self._day, self.spent, self.has_stopped_a_run = day, stored + self.spent - before, False
+                spent_meanwhile = self.spent - spent_before
+                self._day = day
+                self.spent = stored + spent_meanwhile
+                self.has_stopped_a_run = False
         if self._is_near() and not self.is_reached:
             self.has_stopped_a_run |= await in_thread(self._has_stopped_one_elsewhere, day * DAY)
 
     async def keep_fresh(self) -> None:
         took = 0.0
         while True:
-            # A look reads the journal of every run in progress, and must stay a small part of the work.
-            await asyncio.sleep(min(max(REFRESH_SECONDS, 20 * took), _SLOWEST_REFRESH_SECONDS, self.seconds_left()))
+            # A refresh reads the journal of every run in progress, so a slow one is repeated less often.
+            await asyncio.sleep(min(max(REFRESH_SECONDS, 20 * took), _MAX_REFRESH_SECONDS, self.seconds_left()))
             began = time.monotonic()
             try:
                 await self.refresh()
@@ -64,9 +74,9 @@ class DailyCap(SharedCap):
             took = time.monotonic() - began
 
     def _is_near(self) -> bool:
-        return self.usd - self.spent < max(_A_LARGE_REQUEST_USD, self.usd / 50)
+        return self.usd - self.spent < max(_LARGE_REQUEST_USD, self.usd / 50)
 
     def _has_stopped_one_elsewhere(self, since: float) -> bool:
-        """On a worker, or before a restart."""
+        """Whether the cap has stopped a run in another process, such as a worker or this service before a restart."""
         newest = islice(self._store.runs(), 200)
         return any(run.reason == self.finish.reason and run.updated_at >= since for run in newest)
