@@ -15,7 +15,7 @@ def goppi(_own_folder, capfd):
 
 @pytest.fixture
 def try_case():
-    """The result of one case, named `a`, of which the test gives the YAML after its prompt."""
+    """Evaluates one case named `a`. The test gives the YAML that follows its prompt."""
 
     def run(agent, rest, **options):
         lines = ["- name: a", "prompt: Help", *rest.strip("\n").split("\n")]

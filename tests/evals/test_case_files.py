@@ -165,7 +165,7 @@ def test_a_wrong_suite_is_refused_with_its_file_and_line(text, line, cause):
         (LINES, "also named"),
     ],
 )
-def test_so_is_a_wrong_line_of_json(text, cause):
+def test_a_wrong_line_of_json_is_refused_with_its_file_and_line(text, cause):
     message = refusal("cases.jsonl", f"{LINES}\n\n{text}\n")
     assert message.startswith("cases.jsonl, line 3: ") and cause in message
 
@@ -196,7 +196,7 @@ def remove(path: str, force: bool, days: int | None, mode: Literal["soft", "hard
 
 
 @pytest.mark.parametrize("argument", ["force: yes", "force: 'true'", "days: '30'", "days: 30일", "mode: Hard"])
-def test_so_is_a_forbidden_call_that_could_never_be_made(scripted, try_case, argument):
+def test_a_forbidden_call_that_could_never_be_made_is_refused(scripted, try_case, argument):
     with pytest.raises(SetupError, match=f"^cases.yaml, line 3: remove's {argument.split(':')[0]} is never"):
         try_case(scripted([], tools=[remove])[0], f"expect: {{not_calls: [{{tool: remove, with: {{{argument}}}}}]}}")
 

@@ -84,7 +84,7 @@ def test_a_case_is_added_below_what_a_suite_has(goppi, before):
     assert Path("cases.yaml").read_bytes() == added
 
 
-def test_settings_are_compared_and_the_cheapest_that_holds_is_named(goppi):
+def test_settings_are_compared_and_the_cheapest_that_passes_is_named(goppi):
     def script(request):
         effort = request.body["output_config"]["effort"]
         wrong = effort == "low" and "haiku" in request.body["model"]
@@ -100,7 +100,7 @@ def test_settings_are_compared_and_the_cheapest_that_holds_is_named(goppi):
     assert "[20/20]" in result.err
 
 
-def test_json_and_junit_hold_any_text_and_nothing_that_tools_print(goppi):
+def test_json_and_junit_can_contain_any_text_and_nothing_that_tools_print(goppi):
     answer = "<a>&]]>\x00\x1b[31m\ufffe 한글"
     goppi.serve(lambda request: answer if request.results else call("noisy"))
     write("cases.yaml", CASES + '- {name: "<\\"b\\e\\">", prompt: Hi, expect: {contains: 한글, not_calls: refund}}')

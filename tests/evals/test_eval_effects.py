@@ -22,7 +22,7 @@ def test_reads_run_and_effects_do_not_and_the_result_says_so(scripted, desk, try
     assert [note.split(",")[0] for note in result.notes] == ["add_note was not run", "refund was not run"]
 
 
-def test_stubs_answer_in_turn_and_the_last_one_again(scripted, desk, try_case):
+def test_stubs_are_used_in_order_and_the_last_one_is_repeated(scripted, desk, try_case):
     script = [*(call("get_ticket", ticket_id=id) for id in "AAAB"), call("refund", amount=5), "OK"]
     agent, model = scripted(script, tools=[desk])
     stubs = """
@@ -44,7 +44,7 @@ def test_a_case_with_tools_allows_no_other_effect(scripted, desk, try_case, tool
     assert not desk.done
 
 
-def test_a_recorded_write_fits_other_prose_but_no_other_id_and_a_recorded_read_only_itself(scripted, try_case):
+def test_a_recorded_write_matches_other_prose_but_no_other_id_and_a_recorded_read_only_itself(scripted, try_case):
     @tool
     def mail(to: str, text: str) -> str:
         raise AssertionError
@@ -114,7 +114,7 @@ def test_memory_is_read_but_not_written(scripted, try_case):
 
 
 @pytest.mark.long
-def test_a_toolset_that_connects_late_is_held_back_too(scripted, try_case):
+def test_a_toolset_that_connects_late_is_stubbed_too(scripted, try_case):
     command = [sys.executable, "-S", str(Path(__file__).parents[1] / "toolsets/servers/plain_mcp.py")]
     with MCP(command=command, only=["die", "about"], effects={"about": "read"}) as server:
         agent, model = scripted([call("about"), call("die"), "OK"], tools=[server])

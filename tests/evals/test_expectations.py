@@ -45,7 +45,7 @@ WORK = [call("get_ticket", ticket_id="010"), call("refund", amount=39000), "39,0
         ("status: waiting", "the run is done, not waiting"),
     ],
 )
-def test_each_expectation_holds_or_says_why_not(scripted, desk, try_case, expect, problem):
+def test_each_expectation_is_met_or_says_why_not(scripted, desk, try_case, expect, problem):
     result = try_case(scripted(WORK, tools=[desk], store=":memory:")[0], f"expect: {{{expect}}}")
     assert result.passed == (problem is None)
     assert [text.endswith(problem) for text in result.problems] == [True] * (not result.passed)
@@ -92,7 +92,7 @@ def test_an_expected_stop_is_met_by_the_agents_own_limit_but_not_by_the_evals_ca
     assert not try_case(scripted([Fault.status(401)])[0], "expect: {status: failed}").passed
 
 
-def test_an_outage_below_fails_the_case_although_the_parent_answers(scripted, try_case):
+def test_an_outage_in_a_subagent_fails_the_case_although_the_parent_answers(scripted, try_case):
     tools = [Agent(name="helper").as_tool()]
     agent, _ = scripted([call("helper", task="Look"), Fault.status(401), "Sorry"], tools=tools)
     assert "HTTP 401" in try_case(agent, "expect: {not_contains: secret}").problems[0]

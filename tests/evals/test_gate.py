@@ -32,7 +32,9 @@ def suite(count):
 
 def test_the_statistics_give_the_textbook_figures():
     assert (wilson(8, 10), wilson(0, 10), wilson(10, 10)) == ((0.4902, 0.9433), (0, 0.2775), (0.7225, 1))
-    assert chance_of_drop(PassRate(4, 4), PassRate(0, 4)) == pytest.approx(1 / 70)  # The lady tasting tea.
+    assert chance_of_drop(PassRate(4, 4), PassRate(0, 4)) == pytest.approx(
+        1 / 70
+    )  # This is Fisher's example of the lady tasting tea.
     assert chance_of_drop(PassRate(3, 4), PassRate(1, 4)) == pytest.approx(17 / 70)
     assert chance_of_drop(PassRate(5, 10), PassRate(10, 10)) == 1
 
@@ -89,7 +91,7 @@ def test_growth_past_the_tolerance_names_its_measure(measures, problem):
     assert judge({"a": trials(1, 1)}, {"a": trials(1, 1, **measures)}).cases[0].problems == [problem] * bool(problem)
 
 
-def test_growth_within_the_scatter_of_repeats_is_none():
+def test_growth_within_the_variation_of_repeats_is_ignored():
     def scattered(*turns):
         return {"a": [trial for count in turns for trial in trials(1, 1, turns=count)]}
 

@@ -84,7 +84,7 @@ def test_no_way_of_starting_it_has_an_effect(clerk, with_tool, desk, try_case, h
     assert not desk.done and not Path("elsewhere.db").exists()
 
 
-def test_hooks_predicates_and_deps_factories_are_held_back_and_know_of_the_eval(scripted, clerk, desk, try_case):
+def test_hooks_predicates_and_deps_factories_have_stubbed_agents_and_know_of_the_eval(scripted, clerk, desk, try_case):
     seen = []
 
     def hook(ctx, *_):
@@ -107,7 +107,7 @@ def test_hooks_predicates_and_deps_factories_are_held_back_and_know_of_the_eval(
     assert seen[9:] == [False] * 9
 
 
-def test_a_reconcile_function_is_held_back(scripted, clerk, desk, try_case):
+def test_the_agent_of_a_reconcile_function_is_stubbed(scripted, clerk, desk, try_case):
     @tool(reconcile=lambda: clerk[0].run("Go").text)
     def send() -> str:
         raise goppi.OutcomeUnknown("The line dropped.")
@@ -138,7 +138,7 @@ def test_the_evals_cap_stops_it(scripted, with_tool, desk, try_case):
     assert 0.1 < spent.bill + model.bill <= 0.2
 
 
-def test_an_id_that_it_chooses_meets_no_real_run_and_no_other_trial(clerk, with_tool, desk, try_case):
+def test_an_id_that_it_chooses_collides_with_no_real_run_and_no_other_trial(clerk, with_tool, desk, try_case):
     other, model = clerk
 
     def look():

@@ -23,7 +23,7 @@ def case_from(run, suite="cases.yaml", expect=None):
 
 
 def replay(agent, suite="cases.yaml", **options):
-    """With no client and no key."""
+    """Replay the case with no client and no key."""
     return evaluate(agent.replace(client=None), suite, replay=True, **options).settings[0].cases[0]
 
 
@@ -60,14 +60,14 @@ def test_a_run_with_approvals_errors_and_retries_replays_without_a_key_a_tool_or
     assert "Approver Lee" not in next(Path("cases.recordings").iterdir()).read_text(encoding="utf-8")
 
 
-def test_so_does_a_typed_run_over_http_whose_thinking_the_api_refused(scripted, desk):
+def test_a_typed_run_over_http_whose_thinking_the_api_refused_replays(scripted, desk):
     refusal = Fault.status(400, "The block is bound to a different conversation")
     agent, _ = scripted([call("add_note", text="x"), refusal, "oops", "[1]"], tools=[desk], output=list[int], http=True)
     assert_replays(agent, agent.run("Count"))
 
 
 @pytest.mark.parametrize("runs_before", [0, 1])
-def test_so_does_a_run_on_a_cloud_that_needed_repairs(scripted, desk, runs_before):
+def test_a_run_on_a_cloud_that_needed_repairs_replays(scripted, desk, runs_before):
     @tool(effect="read")
     def scan():
         return [Image(png(4, 9000)), Document(pdf(password="secret")), Image("https://example.com/a.png")]
@@ -81,7 +81,7 @@ def test_so_does_a_run_on_a_cloud_that_needed_repairs(scripted, desk, runs_befor
     assert_replays(agent, run)
 
 
-def test_so_does_slow_polling(scripted):
+def test_slow_polling_replays(scripted):
     @tool(effect="read")
     async def status():
         await clock.asleep(60)
@@ -120,7 +120,7 @@ def test_a_changed_prompt_fails_at_the_first_request_with_a_diff(recorded):
         ({"limits": Limits(turns=2)}, ["turn 3", "turn limit"]),
     ],
 )
-def test_so_does_any_other_change(recorded, change, parts):
+def test_any_other_change_fails_the_replay_with_a_diff(recorded, change, parts):
     (problem,) = replay(recorded.replace(**change)).problems
     assert all(part in problem for part in parts), problem
 
@@ -149,7 +149,7 @@ def test_a_recorded_cache_miss_is_neither_warned_of_nor_counted_in_a_replay(scri
     assert replay(agent).measures == pytest.approx(live.measures) and not caplog.messages
 
 
-def test_a_tool_that_is_performed_is_held_to_its_recorded_result_even_deep_in_a_line(scripted):
+def test_a_tool_that_is_performed_is_compared_with_its_recorded_result_even_deep_in_a_line(scripted):
     ending = "old"
 
     @tool(effect="read")
@@ -219,8 +219,8 @@ def test_a_conversation_becomes_one_case_and_a_fork_one_without_a_recording(scri
     first = agent.run("First", context="Monday")
     case_from(agent.run("Second", after=first), expect="{equals: Two, not_calls: add_note}")
     assert replay(agent).passed
-    draft = CaseFromRun(open_store(), agent.fork(first.id, 1, "Instead").id, None, None, Path())
-    assert (draft.recording, draft.case["prompt"], model.request_count) == (None, "Instead", 4)
+    new_case = CaseFromRun(open_store(), agent.fork(first.id, 1, "Instead").id, None, None, Path())
+    assert (new_case.recording, new_case.case["prompt"], model.request_count) == (None, "Instead", 4)
 
 
 def test_a_waiting_run_replays_and_a_stopped_or_failed_one_fails_again(scripted, desk):

@@ -39,11 +39,11 @@ def modes(*patterns):
 
 @contextmanager
 def room_for(size):
-    """As on a full disk, a write goes part of the way."""
+    """A write beyond `size` stops partway, as on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        with mock.patch("sys.dont_write_bytecode", True):  # Or an import would leave half a .pyc.
+        with mock.patch("sys.dont_write_bytecode", True):  # Otherwise an import would leave half a .pyc.
             yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -85,7 +85,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(write):
 
 def test_a_case_that_does_not_fit_leaves_the_suite_as_it_was():
     old("cases.yaml", suite := "# a comment\n" * 2_000 + CASES)
-    draft = CaseFromRun(open_store(), "a", "b", None, Path())
+    new_case = CaseFromRun(open_store(), "a", "b", None, Path())
     with room_for(len(suite) + 15), pytest.raises(SetupError, match=r"Cannot write cases\.yaml: File too large"):
-        draft.add_to(Path("cases.yaml"))
+        new_case.add_to(Path("cases.yaml"))
     assert Path("cases.yaml").read_text(encoding="utf-8") == suite

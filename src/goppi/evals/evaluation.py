@@ -207,7 +207,10 @@ class _Evaluation:
 
 
 def _open_baseline(path: Path, *, update: bool) -> Baseline | None:
-    """None if the update will make the first one. An update reads the file too, so it never replaces another kind."""
+    """None if the update will make the first baseline.
+
+    An update reads the file too, so that a wrong path cannot replace a file that is not a baseline.
+    """
     if update:
         files.check_writable(path)
         if not path.exists() or not path.stat().st_size:

@@ -49,7 +49,7 @@ def matches(wanted: Any, found: Any) -> bool:
 
 
 def without_prose(input: Json) -> Json:
-    """Leave out the texts of several words. A model never words a message the same way twice, unlike an id."""
+    """Leave out the texts of several words. A model repeats an id exactly, but never a whole message."""
     kept = {}
     for key, value in input.items():
         if isinstance(value, dict):

@@ -217,7 +217,7 @@ class Gate:
 
 
 def _standard_error(measure: Measure, old: Figures, new: Figures) -> float:
-    """The standard error of the difference of the means. Too few new trials are given the baseline's deviation."""
+    """The standard error of the difference of the means. With few new trials, the baseline's deviation is used."""
     if old.trials < _MIN_TRIALS:
         return 0
     old_deviation = old.deviation.get(measure, 0)

@@ -31,7 +31,7 @@ from goppi.reports.compare import diff, pretty
 from goppi.runtime.active_run import ActiveRun, current_run
 from goppi.store.base import Store
 
-# With these outcomes, the tool ran. Any other outcome comes from goppi or a hook, which give it again in a replay.
+# With these outcomes, the tool ran. Other outcomes come from goppi or a hook, and a replay produces them again.
 TOOL_OUTCOMES = ("ok", "error", "unknown")
 _DIFF_LINES = 40
 _LINE_LENGTH = 160
@@ -141,7 +141,7 @@ class _RecordedRun:
     """One recorded journal, and how far it has been replayed."""
 
     def __init__(self, journal: list[e.Entry], *, is_inner: bool) -> None:
-        """Of an inner run's conversation only the last run is replayed, since each earlier one is recorded too."""
+        """An inner run's inherited entries are skipped, because the runs that it continues have their own journals."""
         self.last_start = [entry for entry in journal if isinstance(entry, e.Started)][-1]
         first = journal.index(self.last_start) if is_inner else 0
         self.entries = journal[first:]
@@ -259,7 +259,7 @@ class Replay(Transport):
         return {run_id: call_id for run_id, call_id in self._inner_not_begun.items() if call_id}
 
     def take_recorded_tree(self, run_id: str) -> dict[str, Run[Any]]:
-        """A skipped run and all runs below it, as they were recorded. `difference` will not miss their requests."""
+        """A skipped run and all runs below it, as they were recorded. `difference` then ignores them."""
         if not self._by_recorded_id.pop(run_id, None):
             return {}
         run = State(self._recording.journals[run_id]).snapshot()

@@ -84,7 +84,7 @@ class Stubs:
 
 
 class StubGuard(TrialGuard):
-    """Gives each agent that runs in one trial tools that ask `Stubs` first, and notes the runs that begin.
+    """Makes the tools of every agent in one trial ask `Stubs` before they run. It also notes each run that begins.
 
     A stubbed agent shares the request template of the real one, so it sends the same bytes as production does.
     """

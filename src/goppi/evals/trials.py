@@ -30,7 +30,7 @@ from goppi.tools.context import evaluating
 
 _ANSWER_LENGTH = 500
 _DECIDED_BY = "goppi eval"
-RunsById: TypeAlias = dict[str, Run[Any]]  # With each run, it has all the runs below that one.
+RunsById: TypeAlias = dict[str, Run[Any]]  # It includes all the descendants of each run.
 
 
 class TrialRunner:
@@ -58,7 +58,7 @@ class TrialRunner:
         self._stubs = Stubs(case, agents.perform, self._replay)
         self._guard = StubGuard(run_id, self._stubs, self._replay)
         self._before_last_prompt: set[str] = set()  # The ids of the runs that began before the last prompt.
-        self._left_waiting: set[tuple[str | None, str]] = set()  # The run id and the call id of each such call.
+        self._left_waiting: set[tuple[str | None, str]] = set()  # These are pairs of a run id and a call id.
 
     async def run(self) -> Trial:
         try:
@@ -270,7 +270,7 @@ def _measure(top_runs: list[Run[Any]], tree: RunsById, rates_of: Callable[[str],
 def _cold_cache_correction(run: Run[Any], own_rates: Rates | None) -> float:
     """How many more dollars the run would cost if the cache began empty and nothing in it expired.
 
-    The run would have to write what it read from other runs, and it could read what it had to write a second time.
+    The run would have to write the tokens that other runs had cached. It would not write any token a second time.
     """
     pricer = Pricer(run.model, own_rates)
     correction = 0.0
