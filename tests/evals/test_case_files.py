@@ -6,11 +6,11 @@ from typing import Literal
 import pytest
 
 from goppi import SetupError
-from goppi.evals import files
 from goppi.evals.cases import load_suite
 from goppi.evals.evaluation import evaluate
 from goppi.evals.gate import load_baseline
 from goppi.testing import call
+from goppi.text import files
 
 YAML = """# 고객 지원
 - name: 환불

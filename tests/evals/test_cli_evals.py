@@ -94,8 +94,8 @@ def test_settings_are_compared_and_the_cheapest_that_passes_is_named(goppi):
     write("cases.yaml", CASES)
     sweep = ("--model", "claude-opus-5-6, claude-haiku-5-5", "--effort", "low", "--effort", "high", "--repeat", "5")
     result = goppi("eval", "shop.py", "cases.yaml", *sweep)
-    assert result.code == 1 and result.out.endswith("The cheapest setting that holds: claude-haiku-5-5, high\n")
-    rows = [line.split() for line in result.out.split("HOLDS\n")[1].splitlines()[:2]]
+    assert result.code == 1 and result.out.endswith("The cheapest setting that passes: claude-haiku-5-5, high\n")
+    rows = [line.split() for line in result.out.split("PASSED\n")[1].splitlines()[:2]]
     assert [row[1:4] + row[5:] for row in rows] == [["low", "0/5", "0%-43%", "no"], ["high", "5/5", "57%-100%", "yes"]]
     assert "[20/20]" in result.err
 

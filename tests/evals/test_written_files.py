@@ -11,9 +11,9 @@ import pytest
 
 from goppi import SetupError
 from goppi.cli.commands.show import write_html
-from goppi.evals import files
 from goppi.evals.case_from_run import CaseFromRun
 from goppi.store.locations import open_store
+from goppi.text import files
 
 CASES = "- {name: a, prompt: Hello, expect: {contains: [OK]}}\n"
 EVAL = ("eval", "shop.py", "cases.yaml")

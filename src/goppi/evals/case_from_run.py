@@ -11,13 +11,13 @@ from goppi.core.errors import Conflict, SetupError
 from goppi.core.run import Call
 from goppi.core.state import State
 from goppi.core.values import Json
-from goppi.evals import files
 from goppi.evals.cases import cases_by_name, is_json_lines
 from goppi.evals.expectations import Expect, without_prose
 from goppi.evals.replay import TOOL_OUTCOMES, Recording
 from goppi.evals.syntax import as_yaml, normalized, read_yaml
 from goppi.runtime.builtin_tools import reader, searcher
 from goppi.store.base import Store
+from goppi.text import files
 from goppi.text.display import CONTROLS
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, digest
 from goppi.evals.expectations import CallPattern, CheckFiles, Expect
-from goppi.evals.files import read_text
 from goppi.evals.syntax import Field, error_at, normalized, read_json_lines, read_yaml
+from goppi.text.files import read_text
 from goppi.tools.prompt import prompt_blocks
 
 _MAX_NAME_LENGTH = 200

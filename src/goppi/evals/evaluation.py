@@ -17,7 +17,6 @@ from goppi.core.entries import StepFinished
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
 from goppi.core.steps import Finish
-from goppi.evals import files
 from goppi.evals.agent_tree import AgentTree
 from goppi.evals.cases import Case, load_suite, recording_path
 from goppi.evals.gate import Baseline, Figures, Gate, baseline_text, load_baseline
@@ -32,6 +31,7 @@ from goppi.runtime.threads import in_thread
 from goppi.runtime.trial import in_trial
 from goppi.runtime.writer import writer_for
 from goppi.store.locations import MEMORY, open_store
+from goppi.text import files
 
 _MAX_REPEAT = 1_000
 Location = str | os.PathLike[str]

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import msgspec
 
 from goppi.core.errors import SetupError
-from goppi.evals.files import read_text
 from goppi.evals.report import MEASURE_NAMES, CaseResult, Measure, Measures, SettingResult, Trial, format_measure
 from goppi.evals.syntax import Field, error_at, normalized, read_yaml
+from goppi.text.files import read_text
 
 _SIGNIFICANCE = 0.05
 _MIN_TRIALS = 5  # With fewer, the test could almost never tell a real drop from noise.

@@ -25,11 +25,11 @@ from goppi.core.notes import SUMMARY_OPENING
 from goppi.core.run import Run
 from goppi.core.state import State
 from goppi.core.values import Content, Json, as_blocks, decode, encode, text_block
-from goppi.evals import files
 from goppi.evals.cases import Case, StubResult, recording_path
 from goppi.reports.compare import diff, pretty
 from goppi.runtime.active_run import ActiveRun, current_run
 from goppi.store.base import Store
+from goppi.text import files
 
 # With these outcomes, the tool ran. Other outcomes come from goppi or a hook, and a replay produces them again.
 TOOL_OUTCOMES = ("ok", "error", "unknown")

@@ -99,7 +99,7 @@ class StubGuard(TrialGuard):
         self._has_recorded_result: set[str] = set()
 
     def stubbed(self, engine: Engine) -> Engine:
-        if not self.player:
+        if not self.replay:
             try:
                 check_api_effects(engine.definition.template.setup, self.stubs.perform)
             except SetupError as error:  # The tool or hook that runs the agent would hide the error.

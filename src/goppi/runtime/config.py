@@ -249,8 +249,8 @@ class AgentConfig:
             raise SetupError('it starts a run when it is imported; put that under `if __name__ == "__main__":`')
         options = self.options
         trial = current_trial()
-        if trial and trial.player:
-            transport = trial.player
+        if trial and trial.replay:
+            transport = trial.replay
         elif parent:
             transport = self._subagent_transport(parent.transport)
         else:

@@ -16,12 +16,12 @@ class TrialGuard(ABC):
 
     Args:
         run_id: The id of the trial's own run. The id of every other run of the trial begins with it.
-        player: In a replay, the transport of every agent.
+        replay: In a replay, the transport of every agent.
     """
 
-    def __init__(self, run_id: str, player: Transport | None) -> None:
+    def __init__(self, run_id: str, replay: Transport | None) -> None:
         self.run_id = run_id
-        self.player = player
+        self.replay = replay
         self._names: dict[str, str] = {}
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""Plain text: how it is shown to people, and how it is split for search."""
+"""Plain text: how it is shown to people, split for search, and read from and written to files."""

@@ -45,7 +45,7 @@ def check(
             place = f"{finding.agent}.{finding.tool}" if finding.tool else finding.agent
             say(f"{finding.level} [{finding.rule}] {one_line(place)}: {one_line(finding.message, 1000)}")
         most = _worst_cost(worst.usd)
-        say(f"Worst case of a run: {most} ({worst.why}). Its first request sets aside {dollars(worst.first_request)}.")
+        say(f"Worst case of a run: {most} ({worst.why}). Its first request reserves {dollars(worst.first_request)}.")
         say(f"{one_line(subject.name)}: {counted(warnings, 'warning')}, {counted(len(found) - warnings, 'note')}.")
     raise typer.Exit(1 if warnings else 0)
 

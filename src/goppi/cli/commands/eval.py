@@ -61,9 +61,10 @@ def evaluate(
     from goppi import demo
     from goppi.cli.agents import choose_agent
     from goppi.cli.origin import Origin
-    from goppi.evals import evaluation, files
-    from goppi.evals import report as xml
+    from goppi.evals import evaluation
+    from goppi.evals.report import junit as junit_xml
     from goppi.runtime.trial import only_an_eval
+    from goppi.text import files
 
     is_demo = source == "demo"
     if not is_demo and cases is None:
@@ -100,7 +101,7 @@ def evaluate(
                 on_trial=_print_progress,
             )
     if junit:
-        files.write(junit, xml.junit(report))
+        files.write(junit, junit_xml(report))
     if json:
         print_json(report)
     else:
@@ -182,8 +183,8 @@ def _print_report(report: "Report") -> None:
             [s.label, f"{s.passes}/{s.trials}", _interval(s.interval), dollars(s.cost), "yes" if s.passed else "no"]
             for s in sorted(report.settings, key=lambda setting: setting.cost)
         ]
-        print_table(["SETTING", "PASSES", "95% INTERVAL", "COST OF THE SUITE", "HOLDS"], rows)
-        say(f"\nThe cheapest setting that holds: {report.cheapest}" if report.cheapest else "\nNo setting holds.")
+        print_table(["SETTING", "PASSES", "95% INTERVAL", "COST OF THE SUITE", "PASSED"], rows)
+        say(f"\nThe cheapest setting that passes: {report.cheapest}" if report.cheapest else "\nNo setting passes.")
 
 
 def _print_cases(setting: "SettingResult", repeat: int) -> None:

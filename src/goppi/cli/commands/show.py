@@ -60,7 +60,7 @@ def show(
 
 def write_html(store: "Store", run_id: str, path: str | None) -> None:
     from goppi.cli.format import script_notice
-    from goppi.evals import files
+    from goppi.text import files
     from goppi.viewer.run_pages import as_file
 
     page = as_file(store, run_id, script_notice(store.load(run_id)))
