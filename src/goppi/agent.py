@@ -151,10 +151,10 @@ class Agent(Generic[Output]):
         start = _start_options(prompt, options)
         advance = AdvanceOptions(deps=options.get("deps"), on_event=on_event)
         engine, group = await self._config.engine()
-        start = _with_surroundings(start, group)
+        start = _with_owner_and_trial_ids(start, group)
         with busy(group):
             run = await (engine.start_in_group(group, start, advance) if group else engine.start(start, advance))
-        return _unless_unfinished(run)
+        return _raise_if_stopped_or_failed(run)
 
     async def aresume(
         self,
@@ -174,7 +174,7 @@ class Agent(Generic[Output]):
             deps=deps, on_event=on_event, limits=limits.given if limits else {}, parent=group.node if group else None
         )
         with busy(group):
-            return _unless_unfinished(await engine.resume(_stored_id(run_id), advance))
+            return _raise_if_stopped_or_failed(await engine.resume(_stored_id(run_id), advance))
 
     async def afork(
         self, run_id: str, turn: int, prompt: Prompt | None = None, *, deps: Any = None, on_event: OnEvent | None = None
@@ -185,13 +185,13 @@ class Agent(Generic[Output]):
         engine, group = await self._config.engine()
         with busy(group):
             run = await engine.fork(_stored_id(run_id), turn, blocks, advance, group, _inherited_owner(group))
-        return _unless_unfinished(run)
+        return _raise_if_stopped_or_failed(run)
 
     async def asubmit(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[Output]:
         start = _start_options(prompt, options)
         advance = AdvanceOptions(deps=options.get("deps"), only_store=True)
         engine, group = await self._config.engine()
-        start = _with_surroundings(start, group)
+        start = _with_owner_and_trial_ids(start, group)
         if not group:
             return await engine.start(start, advance)
         if not group.is_trial:
@@ -207,7 +207,7 @@ class Agent(Generic[Output]):
         check_limits(limits)
         job = Map(prompts=prompts, shared=_start_options("-", shared), limits=limits, concurrency=concurrency)
         engine, group = await self._config.engine()
-        job = replace(job, shared=_with_surroundings(job.shared, group))
+        job = replace(job, shared=_with_owner_and_trial_ids(job.shared, group))
         return await job.run(engine, group, shared.get("deps"))
 
     def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
@@ -329,7 +329,7 @@ class Agent(Generic[Output]):
         return sync.wait_for(self.aresult(call))
 
     def approve(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
-        """Allow a pending call, once and with these very arguments. It runs on `resume`."""
+        """Allow a pending call, once and with exactly these arguments. It runs on `resume`."""
         sync.wait_for(self.aapprove(run_id, call_id, reason, by=by))
 
     def deny(self, run_id: str, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
@@ -374,7 +374,7 @@ def _toolsets_with_subagents(config: AgentConfig) -> list[Any]:
     return toolsets
 
 
-def _with_surroundings(start: StartOptions, group: Group | None) -> StartOptions:
+def _with_owner_and_trial_ids(start: StartOptions, group: Group | None) -> StartOptions:
     """A run takes its owner from the code that starts it. In an eval, it also gets ids that belong to its trial."""
     if start.owner is None and (owner := _inherited_owner(group)):
         start = replace(start, owner=owner)
@@ -412,7 +412,7 @@ def _start_options(prompt: Prompt, options: RunOptions) -> StartOptions:
     )
 
 
-def _unless_unfinished(run: Run[Output]) -> Run[Output]:
+def _raise_if_stopped_or_failed(run: Run[Output]) -> Run[Output]:
     if run.status in ("stopped", "failed"):
         raise RunError(run)
     return run

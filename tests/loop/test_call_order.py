@@ -4,7 +4,7 @@ import pytest
 
 from goppi.agent import config_of
 from goppi.core import entries as e
-from goppi.core.calls import CallKind, RunInOrder, StartReads, WaitForRunning, next_call
+from goppi.core.calls import CallKind, RunAlone, RunTogether, WaitForRunning, next_call
 from goppi.core.state import State
 from goppi.testing import call
 
@@ -49,22 +49,22 @@ def state_with(calls):
         ("r r w r", "", "start 0 1"),
         ("r r w r", "0", "start 1"),
         ("r r w r", "0 1", "wait"),
-        ("w r", "", "in order 0"),
-        ("r a r", "0", "in order 1"),
+        ("w r", "", "alone 0"),
+        ("r a r", "0", "start 1 2"),
         ("r r", "0 1", "nothing"),
         ("s r", "0", "start 1"),
         ("S1 r", "0", "wait"),
-        ("S1 S2", "0", "in order 1"),
-        ("S1 S1", "0", "wait"),
-        ("s1 s1", "0", "in order 1"),
+        ("r S1 S2 r", "", "start 0 1 2"),
+        ("S1 S2", "0", "start 1"),
+        ("s w", "0", "wait"),
     ],
 )
 def test_which_call_goes_next(calls, running, expected):
     match next_call(state_with(calls), set(running.split()), lambda call: KINDS[call.name]):
-        case StartReads(reads):
-            found = "start " + " ".join(call.id for call in reads)
-        case RunInOrder(call):
-            found = f"in order {call.id}"
+        case RunTogether(together):
+            found = "start " + " ".join(call.id for call in together)
+        case RunAlone(call):
+            found = f"alone {call.id}"
         case WaitForRunning():
             found = "wait"
         case None:

@@ -80,9 +80,9 @@ def test_a_request_waits_for_open_reservations_before_it_shrinks():
         second = asyncio.create_task(cap.reserve(quote, 1000))
         await asyncio.sleep(0)
         assert not second.done()
-        cap.release(quote.total(1000), 0.2)
+        cap.end_reservation(quote.total(1000), 0.2)
         assert await second == 1000
-        cap.release(quote.total(1000), 0.4)
+        cap.end_reservation(quote.total(1000), 0.4)
         assert await cap.reserve(quote, 1000) in (599, 600)
 
     asyncio.run(scenario())

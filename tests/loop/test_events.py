@@ -98,3 +98,15 @@ def test_a_turn_is_stored_before_a_listener_hears_of_it(scripted):
 
     asyncio.run(run())
     assert stored_turns == [1]
+
+
+def test_a_summary_at_the_turn_limit_that_fills_the_window_is_taken_back(scripted, desk):
+    reads = [call("get_ticket", ticket_id="T" * 2_000 + str(number)) for number in range(2)]
+    script = [*reads, Reply("So f", stop_reason="model_context_window_exceeded"), "So far, so good"]
+    agent, _ = scripted(script, tools=desk, limits=Limits(turns=2))
+    live = []
+    with pytest.raises(RunError):
+        agent.run("Go", on_event=live.append)
+    assert [(event.turn, event.reason) for event in of_types(live, "retry")] == [
+        (3, "the reply filled the context window")
+    ]

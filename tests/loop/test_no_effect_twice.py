@@ -196,7 +196,7 @@ def test_a_run_that_was_continued_but_never_closed_cannot_act_again(scripted, de
     first = agent.run("Refund it")
     agent.cancel(first.id)
     with monkeypatch.context() as patch:
-        patch.setattr(conversations, "close_for_good", as_in_format_1)
+        patch.setattr(conversations, "close_permanently", as_in_format_1)
         agent.run("Never mind", after=first)
     with pytest.raises(Conflict, match="has continued its conversation"):
         agent.resume(first.id)

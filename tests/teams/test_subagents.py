@@ -226,3 +226,13 @@ def test_the_parent_is_told_what_an_unfinished_child_may_have_changed(scripted, 
     agent, model = scripted([call("child", task="Try"), calls, "Done"], tools=[child.as_tool()])
     agent.run("Go")
     assert results(model.requests[-1])[0].endswith("repeat the task: add_note (1 ok), send (1 unknown).")
+
+
+@pytest.mark.parametrize("tasks", [["pay 7 ", "pay 7"], ["pay 7", "pay 7 "], ["pay 7 ", "pay 7 "]])
+def test_two_tasks_that_a_hook_makes_the_same_count_as_a_repeat(scripted, desk, tasks):
+    child, _ = scripted([call("add_note", text="paid"), "Paid"], name="payer", tools=[desk.add_note])
+    hooks = Hooks(before_tool=lambda ctx, call: {"task": call.input["task"].strip()})
+    agent, _ = scripted([[call("payer", task=task) for task in tasks], "Done"], tools=[child.as_tool()], hooks=hooks)
+    run = agent.run("Pay")
+    assert [each.outcome for each in run.turns[0].calls] == ["ok", "held"]
+    assert desk.done == [("add_note", "paid")]

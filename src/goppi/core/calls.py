@@ -3,7 +3,7 @@
 A call moves through these phases, and only an entry of the journal moves it:
 
     new                  -> awaiting_approval, started, delegated or finished
-    awaiting_approval    -> approved or decided
+    awaiting_approval    -> approved, decided, or finished if a hook denies it or its conversation moves on
     approved             -> started, delegated, finished, or awaiting_approval if it has become a repeat
     started              -> finished, or awaiting_settlement if its outcome is unknown
     awaiting_settlement  -> decided, finished, or started if it is safe to repeat
@@ -12,7 +12,7 @@ A call moves through these phases, and only an entry of the journal moves it:
 A read never has the phase `started`, because nothing is recorded before it runs.
 """
 
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Container
 
 from msgspec import Struct
 
@@ -41,14 +41,14 @@ class CallKind(Struct, frozen=True, kw_only=True):
         return self.is_read and not self.is_subagent and not self.may_need_approval
 
 
-class StartReads(Struct, frozen=True):
-    """Start these calls, and go on without waiting for them."""
+class RunTogether(Struct, frozen=True):
+    """Start these reads and subagents in their order, without waiting for one to end before the next starts."""
 
     calls: list[Call]
 
 
-class RunInOrder(Struct, frozen=True):
-    """Find out whether this call may run. No later call starts before that is known."""
+class RunAlone(Struct, frozen=True):
+    """Run this call to its end before any other starts."""
 
     call: Call
 
@@ -58,38 +58,28 @@ class WaitForRunning(Struct, frozen=True):
 
 
 def next_call(
-    state: State, running: Collection[str], kind_of: Callable[[Call], CallKind]
-) -> StartReads | RunInOrder | WaitForRunning | None:
+    state: State, running: Container[str], kind_of: Callable[[Call], CallKind]
+) -> RunTogether | RunAlone | WaitForRunning | None:
     """None if every open call is running. `running` has the ids of the reads and subagents that are in progress.
 
-    Reads run side by side, and so do subagents. Any other call runs alone, in the order of the reply.
+    Reads run side by side, and so do subagents. A read waits for a subagent in front of it that can write.
+    Any other call runs alone, in the order of the reply.
     """
-    reads: list[Call] = []
+    together: list[Call] = []
+    has_running = False
+    has_writing_subagent = False
     for call in state.unfinished_calls.values():
-        if call.id in running:
-            continue
         kind = kind_of(call)
-        is_plain_read = kind.is_plain_read and call.phase == "new"
-        if reads and not is_plain_read:
+        if call.id in running:
+            has_running = True
+        elif kind.is_subagent or (kind.is_read and not has_writing_subagent):
+            together.append(call)
+        elif together:
             break
-        if not reads and running and _must_wait(state, call, kind, running, kind_of):
-            return WaitForRunning()
-        if not is_plain_read:
-            return RunInOrder(call)
-        reads.append(call)
-    return StartReads(reads) if reads else None
-
-
-def _must_wait(
-    state: State, call: Call, kind: CallKind, running: Collection[str], kind_of: Callable[[Call], CallKind]
-) -> bool:
-    if not kind.is_read and not kind.is_subagent:
-        return True
-    others = [other for other in map(state.calls.get, running) if other]
-    if kind.is_subagent:
-        # The duplicate guard must see the result of an identical call before it judges this one.
-        others = [other for other in others if other.name == call.name and other.input == call.input]
-    return any(not kind_of(other).is_read for other in others)
+        else:
+            return WaitForRunning() if has_running else RunAlone(call)
+        has_writing_subagent |= not kind.is_read
+    return RunTogether(together) if together else None
 
 
 # Whether a call may run.

@@ -1,7 +1,7 @@
 """Events: what readers are told about a run. They are not stored, but derived from entries by `EventReader`.
 
 The library's stream, the service's stream, traces, spans and replays all read a journal through that one reader.
-Only a live run can add what no entry has: pieces of text, the moment at which a tool starts, and a retry's delay.
+Only a live run can tell what no entry has: pieces of text, when a tool starts, and that a failed request is retried.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -152,6 +152,7 @@ class EventReader:
         self._request: e.RequestStart | None = None  # The request in flight.
         self._request_position = 0
         self._reply: e.Replied | None = None  # The last reply, until the request for another turn follows it.
+        self._is_at_turn_limit = False  # The last request for a turn asked only for a summary of the work.
 
     @classmethod
     def after(cls, state: State) -> "EventReader":
@@ -162,8 +163,8 @@ class EventReader:
         reader.position = state.length
         for call in state.open_calls():
             reader._open_call(call.id, call.name, call.input)
-        if not (state.last_asked and state.last_asked.forbids_tools):
-            reader._reply = state.reply
+        reader._reply = state.reply
+        reader._is_at_turn_limit = bool(state.last_asked and state.last_asked.forbids_tools)
         return reader
 
     def events_of(self, entry: e.Entry) -> list[JournalEvent]:
@@ -198,7 +199,9 @@ class EventReader:
         if isinstance(entry, e.Renewing) or entry.compacts:
             return []
         reply, self._reply = self._reply, None
-        if reply and reply.verdict in _RETRY_REASONS:
+        # The summary at the turn limit stays valid when the run is resumed, so no retry follows it.
+        was_summary, self._is_at_turn_limit = self._is_at_turn_limit, entry.forbids_tools
+        if reply and reply.verdict in _RETRY_REASONS and not was_summary:
             return [Retry(run_id=self.run_id, turn=self.turn, reason=_RETRY_REASONS[reply.verdict])]
         return []
 
@@ -210,9 +213,7 @@ class EventReader:
         return [RequestEnd(run_id=self.run_id, turn=turn, position=position, model=self.model, start=start, end=entry)]
 
     def _replied(self, entry: e.Replied) -> list[JournalEvent]:
-        # The summary at the turn limit stays valid when the run is resumed, so no retry follows it.
-        is_summary = isinstance(self._request, e.Asked) and self._request.forbids_tools
-        self._reply = None if is_summary else entry
+        self._reply = entry
         self.turn += 1
         events = self._request_ended(entry, self.turn)
         events.append(

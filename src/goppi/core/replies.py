@@ -46,7 +46,10 @@ def judge(stop_reason: str, content: list[Json], stop_details: Json | None, *, t
     if stop_reason in _WHOLE and "tool_use" in kinds and not summary:  # Some gateways say `end_turn` after a call.
         return "calls"
     has_text = bool(text_of(content).strip())
-    if summary and stop_reason in ("max_tokens", "pause_turn"):  # No request follows the summary, so a part must do.
+    if summary and stop_reason in (
+        "max_tokens",
+        "pause_turn",
+    ):  # No request follows the summary, so a partial one is accepted.
         stop_reason = "end_turn"
     elif resumption_token(stop_details):
         return "paused"

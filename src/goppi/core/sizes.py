@@ -10,13 +10,13 @@ BUILT_IN_TOOL = 5_000  # The definition that the API supplies for a tool with a 
 SERVER_TOOL_USE = 50_000  # What one use adds, besides another pass over the conversation.
 SERVER_TOOL_USES = 10  # The API pauses the turn after this many.
 _RESULT_OVERHEAD = 100
-_ASCII_A_TOKEN = 3.5
+_ASCII_PER_TOKEN = 3.5
 
 
 def estimate(text: str) -> int:
     """Hangul and other scripts take about a token a character, several times what English does."""
     plain = len(text) if text.isascii() else len(text.encode("ascii", "ignore"))
-    return int(plain / _ASCII_A_TOKEN) + len(text) - plain
+    return int(plain / _ASCII_PER_TOKEN) + len(text) - plain
 
 
 def blocks_estimate(blocks: list[Json]) -> int:

@@ -1,4 +1,4 @@
-"""Dollar caps. A request reserves its highest possible cost before it is sent, and releases the rest afterwards."""
+"""Dollar caps. A request reserves its highest possible cost before it is sent, and then counts what it did cost."""
 
 import asyncio
 import threading
@@ -42,12 +42,12 @@ class Cap:
                 if not tightest._reservations:
                     fewer = min(max_tokens, quote.fit(tightest.available()))
                     return self._add_reservation(quote, fewer) if fewer else None
-                # Most of a reservation is released again, so waiting is better than cutting the reply short.
-                released = asyncio.get_running_loop().create_future()
-                tightest._waiting.append(released)
-            await released
+                # Most of a reservation comes back, so waiting is better than cutting the reply short.
+                has_ended = asyncio.get_running_loop().create_future()
+                tightest._waiting.append(has_ended)
+            await has_ended
 
-    def release(self, reserved: float, spent: float) -> None:
+    def end_reservation(self, reserved: float, spent: float) -> None:
         """Replace a reservation by what the request has really cost."""
         with self._lock:
             for cap in (self, *self._ancestors):

@@ -21,7 +21,7 @@ _TRIES = 40
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
-async def close_for_good(writer: Writer, stored: Stored) -> Stored:
+async def close_permanently(writer: Writer, stored: Stored) -> Stored:
     """Returns the run as it is once it can never go on. Raises `Conflict` if it is running or waiting."""
     run_id = stored.started.run_id
     for _ in range(_TRIES):

@@ -119,7 +119,7 @@ class Engine:
         _check_owner(stored.started, start.owner)
         start = replace(start, owner=start.owner or stored.started.owner)
         options = await self._with_deps(options, start.owner)  # This may fail, and closing a run cannot be undone.
-        stored = await conversations.close_for_good(self.writer, stored)
+        stored = await conversations.close_permanently(self.writer, stored)
         state = await in_thread(stored.fold, stored.entries)
         return await self._begin(state, Base(run_id=stored.started.run_id, length=len(stored.entries)), start, options)
 
@@ -257,11 +257,11 @@ class Engine:
         if started.agent != self.name:
             raise Conflict(f"Run {started.run_id} belongs to the agent {started.agent!r}, not to {self.name!r}.")
         if await conversations.was_left_open(self.writer.store, stored):
-            stored = await conversations.close_for_good(self.writer, stored)
+            stored = await conversations.close_permanently(self.writer, stored)
         if _has_nothing_to_do(
             stored, options, start
         ):  # It is not claimed, so any number of callers may read it at once.
-            return await self._read_only(started.run_id, options)
+            return await self._return_stored(started.run_id, options)
         last = stored.entries[-1]
         if options.spawned and isinstance(last, Ended) and last.status == "waiting":
             options = replace(options, unless_ended=True)  # It may be cancelled before we have claimed it.
@@ -270,7 +270,7 @@ class Engine:
         async with reopen.groups_above(self.writer, started, options.parent) as parent:
             return await self._claim_and_advance(started.run_id, replace(options, parent=parent), start)
 
-    async def _read_only(self, run_id: str, options: AdvanceOptions) -> Run[Any]:
+    async def _return_stored(self, run_id: str, options: AdvanceOptions) -> Run[Any]:
         output = self.definition.output
         run = await in_thread(trees.load_run, self.writer.store, run_id, output.parse if output else None)
         tell(options.on_event, events.End(run_id=run_id, run=run))
@@ -281,7 +281,7 @@ class Engine:
             await journal.claim()
             state = journal.state
             if state.status == "done" or (options.unless_ended and not state.can_be_cancelled):
-                return await self._read_only(run_id, options)
+                return await self._return_stored(run_id, options)
             prepared = await self._prepare_stored(state)
             options = await self._with_deps(options, state.started.owner)
             if state.started.needs_deps and options.deps is None:

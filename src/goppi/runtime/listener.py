@@ -30,7 +30,7 @@ def tell(on_event: OnEvent | None, event: Event) -> None:
             log.exception(_LISTENER_RAISED)
 
 
-def text_teller(on_event: OnEvent, kind: type[Text | Thinking], run_id: str, turn: int) -> Callable[[str], None]:
+def text_callback(on_event: OnEvent, kind: type[Text | Thinking], run_id: str, turn: int) -> Callable[[str], None]:
     """A function that tells one piece of a reply. It does not call `tell`, because a reply has thousands of pieces."""
 
     def tell_piece(text: str) -> None:
@@ -43,7 +43,7 @@ def text_teller(on_event: OnEvent, kind: type[Text | Thinking], run_id: str, tur
 
 
 class Listener:
-    """The journal gives it each new entry. The entry's events are told once the entry is stored."""
+    """The journal gives it each new entry. A tool's result is told at once, and other events when they are stored."""
 
     def __init__(self, on_event: OnEvent, state: State) -> None:
         self._on_event = on_event

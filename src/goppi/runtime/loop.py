@@ -56,7 +56,7 @@ async def _run_to_end(run: ActiveRun, prompt_is_checked: bool, denial: Finish | 
         is_subagent = run.node.parent and not run.node.parent.is_group
         if run.state.length <= 1 or is_subagent:
             raise
-        raise StoreError(f"{error} The run has stopped; mend that, then: {resume_command(journal.run_id)}") from error
+        raise StoreError(f"{error} The run has stopped; fix that, then: {resume_command(journal.run_id)}") from error
 
 
 async def _take_steps(run: ActiveRun, calls: ToolCalls, prompt_is_checked: bool) -> Finish:

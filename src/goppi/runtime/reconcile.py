@@ -74,13 +74,13 @@ class FunctionWatch:
         self.on_return: Callable[[], object] | None = (
             partial(self._returned.set_result, None) if self._returned else None
         )
-        self.call_is_parked = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._returned is None or not (error or self.call_is_parked):
+        has_no_result = error or self._intent.call in self._journal.state.running_functions
+        if self._returned is None or not has_no_result:
             return
         if self._returned.done() and not error:
             self._journal.record(_returned_now(self._intent))

@@ -20,10 +20,10 @@ from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.threads import in_thread
 
 log = logging.getLogger("goppi")
-MOST_ATTEMPTS = 40  # So many requests for one turn may be refused.
-_HURRIED_AFTER = 20  # After so many attempts, each repair removes more.
+MOST_ATTEMPTS = 40  # The most requests for one turn that may be refused.
+_HURRIED_AFTER = 20  # After this many attempts, each repair removes more.
 _LONGEST_PAUSE = 3  # The wait before an unchanged request is sent again, as a multiple of `Retries.first_delay`.
-_SERVER_ERRORS = 3  # After so many in a row, the container may be the cause.
+_SERVER_ERRORS = 3  # After this many in a row, the container may be the cause.
 _REFUSAL_STATUSES = {
     "invalid_request_error": 400,
     "permission_error": 403,
@@ -51,7 +51,7 @@ class Repairer:
     def _forget_refusals(self) -> None:
         self._attempts = 0
         self._resends = 0
-        # So many of the first unproven repairs were made before any refusal. They stay even if no other repair helps.
+        # The number of repairs that were made before any refusal. They stay even if no other repair helps.
         self._foreseen = len(self._run.state.unproven_repairs)
         self._search: _Search | None = None
         self._given_up: set[object] = set()  # The causes for which no repair is left.

@@ -1,7 +1,7 @@
 """The one path of every request to the API, and what follows when a request fails.
 
-`make` quotes, reserves, paces, records, sends, bills and releases. A turn, a compaction and a cache renewal differ only
-in their `Request`. No other layer retries.
+`make` reserves the quote, paces, records, sends and bills. A turn, a compaction and a cache renewal differ only in
+their `Request`. No other layer retries.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ from goppi.core.steps import Finish
 from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.repairs import Repairer
 
-BYTES_A_TOKEN = 3
-_FASTEST_TOKENS_A_SECOND = 1_000  # This bounds what a broken stream can have generated without our seeing it.
+BYTES_PER_TOKEN = 3
+_MOST_TOKENS_PER_SECOND = 1_000  # This bounds what a broken stream can have generated without our seeing it.
 _NOT_PACED = nullcontext()
 Start = TypeVar("Start", bound=RequestStart)
 
@@ -35,7 +35,7 @@ Start = TypeVar("Start", bound=RequestStart)
 class Request(ABC, Generic[Start]):
     """What is particular to one kind of request. `make` fills in `start`, `failure` and `end` as it goes."""
 
-    waits_for_money = True  # Whether to wait for other requests to release what they have reserved.
+    waits_for_money = True  # Whether to wait until other requests have ended their reservations.
     start: Start
 
     def __init__(self, run: ActiveRun, quote: Quote, max_tokens: int, reader: Reader) -> None:
@@ -53,7 +53,7 @@ class Request(ABC, Generic[Start]):
 
     @abstractmethod
     def start_entry(self, reserved: float) -> Start | None:
-        """None if the request has lost its purpose while it waited."""
+        """None if the request is no longer needed after its wait."""
 
     @abstractmethod
     def body(self) -> list[bytes]: ...
@@ -66,9 +66,12 @@ class Request(ABC, Generic[Start]):
     def failure_entry(self, bill: Bill, seconds: float) -> RequestEnd | None:
         """The entry for a request with no whole reply. With None, all that was reserved stays unconfirmed."""
 
+    def on_end(self) -> None:
+        """This is called as soon as `end` is recorded, before the wait for its commit."""
+
     @property
     def may_have_run(self) -> bool:
-        """For a request with no whole reply: whether the model may have worked on it all the same."""
+        """For a request with no whole reply: whether the model may have worked on it anyway."""
         failure = self.failure
         was_refused = failure and (not failure.billable or (failure.status and not self.reader.message.get("usage")))
         return self.was_sent and not was_refused
@@ -101,7 +104,7 @@ async def make(request: Request[Start]) -> bool:
             finally:
                 spent = collect(request, seconds=round(time.monotonic() - began, 4))
     finally:
-        run.node.cap.release(reserved, spent)
+        run.node.cap.end_reservation(reserved, spent)
     await run.journal.commit()
     return True
 
@@ -132,6 +135,7 @@ def collect(request: Request[Start], *, seconds: float) -> float:
         return request.start.reserved
     request.run.journal.record(end)
     request.end = end
+    request.on_end()
     return end.cost + (end.unconfirmed if isinstance(end, RequestFailed) else 0)
 
 
@@ -169,7 +173,7 @@ async def _exchange(run: ActiveRun, body: list[bytes], reader: Reader) -> None:
 
 
 def _watch_for_stall(reader: Reader, retries: Retries, began: float, timeout: asyncio.Timeout) -> Callable[[], None]:
-    """Expire `timeout` when the response stalls or takes too long. A few checks cost less than a timer a chunk."""
+    """Expire `timeout` when the response stalls or takes too long. Checks cost less than a timer per chunk."""
     loop = asyncio.get_running_loop()
     interval = min(retries.stall, retries.longest) / 4
     timer: asyncio.TimerHandle
@@ -199,7 +203,7 @@ def _bill_reply(request: Request[Start]) -> Bill:
     if bill.usage.prompt or bill.usage.output or bill.unbilled or any(map(is_from_code, message["content"])):
         return bill
     # A server that reports no usage is not free, so the counts are estimated.
-    output = min(request.max_tokens, request.reader.generated // BYTES_A_TOKEN)
+    output = min(request.max_tokens, request.reader.generated // BYTES_PER_TOKEN)
     return replace(pricer.bill({"input_tokens": request.quote.tokens, "output_tokens": output}), estimated=True)
 
 
@@ -208,7 +212,7 @@ def _bill_part(request: Request[Start]) -> Bill:
     reader = request.reader
     usage = reader.message.get("usage") or {}
     if usage:
-        output = max(usage.get("output_tokens") or 0, reader.generated // BYTES_A_TOKEN)
+        output = max(usage.get("output_tokens") or 0, reader.generated // BYTES_PER_TOKEN)
         usage = usage | {"output_tokens": min(output, request.max_tokens)}
     return request.run.pricer.bill(usage)
 
@@ -219,7 +223,7 @@ class ModelRequest(Request[Asked]):
     def __init__(self, run: ActiveRun, repairer: Repairer, quote: Quote, max_tokens: int, reader: Reader) -> None:
         super().__init__(run, quote, max_tokens, reader)
         self._repairer = repairer
-        self.repairs = run.state.unproven_repairs  # The request is the test of these.
+        self.repairs = run.state.unproven_repairs  # If the API accepts the request, these are proven.
 
     @abstractmethod
     def reply_entry(self, bill: Bill, seconds: float) -> Replied | Compacted | RequestFailed: ...
@@ -229,7 +233,7 @@ class ModelRequest(Request[Asked]):
         measured = state.conversation.size or 0
         cached = state.cache.tokens if state.cache.is_alive(time.time()) else 0
         new_bytes = max(0, self.quote.tokens - sizes.REQUEST_OVERHEAD - measured)
-        return max(0, measured - cached) + new_bytes // BYTES_A_TOKEN
+        return max(0, measured - cached) + new_bytes // BYTES_PER_TOKEN
 
     def body(self) -> list[bytes]:
         return self.run.template.body(self.run.state, self.start, diagnose=self.start.first_party)
@@ -256,13 +260,17 @@ class ModelRequest(Request[Asked]):
             return replace(entry, cause="no_summary")
         return entry
 
+    def on_end(self) -> None:
+        if not isinstance(self.end, RequestFailed):
+            self._repairer.accepted(self.repairs)
+
     def _highest_cost(self, bill: Bill, seconds: float) -> float:
         """The most that the API can have billed for a request that failed."""
         if not self.may_have_run:
             return 0
         input_can_grow = self.run.template.has_server_tools or self.start.by_server
         input_is_known = self.reader.message.get("usage") and not input_can_grow
-        output = min(self.max_tokens, self.reader.generated + int(seconds * _FASTEST_TOKENS_A_SECOND))
+        output = min(self.max_tokens, self.reader.generated + int(seconds * _MOST_TOKENS_PER_SECOND))
         highest = (bill.cost if input_is_known else self.quote.fixed) + output * self.quote.per_token
         return min(highest, self.start.reserved)
 
@@ -282,10 +290,9 @@ class Recovery:
         end = request.end
         if request.reader.is_whole and not failure:
             self._failures = 0
-        if not isinstance(end, RequestFailed):
-            self.repairer.accepted(request.repairs)
+        if not failure or not isinstance(end, RequestFailed):
             return None
-        if not failure or end.cause:  # With a cause, the next step is a different request.
+        if end.cause:  # The next step is then a different request.
             return None
         if end.refusal:
             return await self._repair(failure, end.error, end.refusal, request.start)

@@ -22,7 +22,7 @@ from goppi.runtime.threads import NoThread, deliver, start_thread
 
 T = TypeVar("T")
 Job = Callable[[OnEvent], Coroutine[Any, Any, T]]
-_SECONDS_TO_STOP = 10  # An interrupted job gets so long to store its end.
+_SECONDS_TO_STOP = 10  # An interrupted job gets this long to store its end.
 
 
 class _Background:

@@ -24,7 +24,7 @@ Ending: TypeAlias = tuple[Any, BaseException | None]  # What a function returned
 _IDLE_SECONDS = 30
 _PATIENCE_SECONDS = 5  # How long a job waits for a free thread when no new one can start.
 _RETRY_SECONDS = 0.05
-_FIRST_WARNING = 32  # Warn at so many abandoned threads, and again each time that their number doubles.
+_FIRST_WARNING = 32  # Warn at this many abandoned threads, and again each time that their number doubles.
 _abandoned_tasks: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to its tasks.
 
 

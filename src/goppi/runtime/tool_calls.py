@@ -11,7 +11,7 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from goppi.core import calls, events, notes, steps
-from goppi.core.calls import CallKind, Execute, Park, Result, RunInOrder, StartReads, WaitForRunning
+from goppi.core.calls import CallKind, Execute, Park, Result, RunAlone, RunTogether, WaitForRunning
 from goppi.core.entries import Intended, Parked
 from goppi.core.run import Call
 from goppi.core.state import call_key
@@ -32,7 +32,7 @@ class ToolCalls:
         self._run = run
         self._results = ResultRecorder(run)
         self._running: dict[str, asyncio.Task[Result | Park | Finish]] = {}  # Reads and subagents, by call id.
-        self._subagents: set[str] = set()  # The ids of the subagents' calls in `_running`.
+        self._subagents: dict[str, str] = {}  # The `call_key` of each subagent's call in `_running`, by call id.
         self._blocked: Finish | None = None  # How the run must end for now, because a call cannot go on.
         self._may_start_early = False
         self._turn = len(run.state.turns)
@@ -80,25 +80,26 @@ class ToolCalls:
 
     async def run_open_calls(self) -> Finish | None:
         """Run the open calls, up to the first that must wait for a person."""
-        run = self._run
-        state = run.state
+        state = self._run.state
         self._turn = len(state.turns)
         self._blocked = None
-        while not (self._blocked or state.cancelled or state.repeats.stuck or run.node.halted()):
+        parked = None
+        while not (parked or self._must_stop()):
             match calls.next_call(state, self._running, self._kind_of):
                 case None:
                     break
                 case WaitForRunning():
                     await self._wait_for_running()
-                case StartReads(reads):
-                    for call in reads:
-                        self._start(call)
-                case RunInOrder(call):
-                    if await self._run_in_order(call):
-                        await self._wait_for_running()
-                        return await self._wait_for_person(call)
+                case RunTogether(together):
+                    parked = await self._start_together(together)
+                case RunAlone(call):
+                    parked = await self._run_alone(call)
         await self._wait_for_running()
-        return self._blocked
+        return await self._wait_for_person(parked) if parked else self._blocked
+
+    def _must_stop(self) -> bool:
+        state = self._run.state
+        return bool(self._blocked or state.cancelled or state.repeats.stuck or self._run.node.halted())
 
     def _kind_of(self, call: Call) -> CallKind:
         tool = self._run.tool(call.name, call.input)
@@ -112,24 +113,38 @@ class ToolCalls:
         if call.id not in self._running:
             self._running[call.id] = asyncio.create_task(self.run_call(call, ready))
             if ready and isinstance(ready.tool, Subagent):
-                self._subagents.add(call.id)
+                self._subagents[call.id] = call_key(call.name, ready.input)
 
-    async def _run_in_order(self, call: Call) -> bool:
-        """Returns whether the call is parked."""
-        journal = self._run.journal
+    async def _start_together(self, together: list[Call]) -> Call | None:
+        """Returns the call that is parked, if there is one. The calls behind it do not start."""
+        for call in together:
+            if call.phase == "new" and self._kind_of(call).is_plain_read:
+                self._start(call)
+                continue
+            if ready := await self._ready_or_recorded(call):
+                self._start(call, ready)
+            elif call.needs:
+                return call
+            if self._must_stop():
+                break
+        return None
+
+    async def _run_alone(self, call: Call) -> Call | None:
+        """Returns the call if it is parked."""
+        if ready := await self._ready_or_recorded(call):
+            outcome = await self.run_call(call, ready)
+            return call if isinstance(outcome, Park) else None
+        return call if call.needs else None
+
+    async def _ready_or_recorded(self, call: Call) -> ReadyCall | None:
+        """If the call may not run, record the reason and return None."""
         if call.phase != "decided":
-            await journal.commit()  # A hook may read the run from the store.
+            await self._run.journal.commit()  # A hook may read the run from the store.
         prepared = await self._prepare(call)
-        if not isinstance(prepared, ReadyCall):
-            self._record(call, prepared)
-            return isinstance(prepared, Park)
-        if prepared.tool.effect == "read" or isinstance(prepared.tool, Subagent):
-            self._start(call, prepared)
-            return False
-        outcome = await self.run_call(call, prepared)
-        self._record(call, outcome)
-        await journal.commit()
-        return isinstance(outcome, Park)
+        if isinstance(prepared, ReadyCall):
+            return prepared
+        self._record(call, prepared)
+        return None
 
     async def _wait_for_running(self) -> None:
         while running := self._running:
@@ -138,7 +153,7 @@ class ToolCalls:
                 await self._run.journal.commit()
                 await asyncio.wait(running.values(), return_when=asyncio.FIRST_COMPLETED)
             for call_id in done:
-                self._subagents.discard(call_id)
+                self._subagents.pop(call_id, None)
                 self._record(self._run.state.calls[call_id], running.pop(call_id).result())
             if self._blocked not in (None, WAITING) and not self._subagents:
                 self.drop_reads()
@@ -190,7 +205,8 @@ class ToolCalls:
     async def run_call(self, call: Call, ready: ReadyCall | None = None) -> Result | Park | Finish:
         """Take one call as far as it can go. `ready` is given if `_prepare` has already let the call through.
 
-        A `Finish` leaves the call open, and says how the run must end for now.
+        A `Finish` leaves the call open, and says how the run must end for now. The outcome of a call with an intent is
+        stored before this returns. The caller records any other, because a read can end before its reply is stored.
         """
         run = self._run
         prepared = ready or await self._prepare(call)
@@ -205,8 +221,8 @@ class ToolCalls:
         result = await tool_functions.execute(run, call, prepared) or _timed_out(prepared)
         return await self._results.shrink_if_bulky(result, prepared.tool.result_tokens)
 
-    async def _prepare(self, call: Call, earlier_keys: Container[str] = ()) -> ReadyCall | Result | Park:
-        """Find out whether the call may run now. Nothing is recorded."""
+    async def _prepare(self, call: Call, earlier_keys: Container[str] = ()) -> ReadyCall | Result | Park | Finish:
+        """Find out whether the call may run now. Nothing is recorded about it."""
         run = self._run
         key = call.idempotency_key or digest([run.journal.run_id, run.state.started.at, self._turn, call.id])
         match call.phase:
@@ -217,6 +233,14 @@ class ToolCalls:
         ready = await tool_functions.check(run, call, key)
         if isinstance(ready, Result) or call.phase == "delegated":
             return ready
+        if (
+            self._subagents
+            and ready.tool.effect != "read"
+            and call_key(call.name, ready.input) in self._subagents.values()
+        ):
+            await self._wait_for_running()  # The duplicate guard must see the result of the identical call first.
+            if self._blocked:
+                return self._blocked
         permission = calls.permission(
             run.state,
             call,
@@ -277,10 +301,12 @@ class ToolCalls:
         with reconcile.FunctionWatch(journal, intent) as watch:
             result = await tool_functions.execute(run, call, ready, watch.on_return)
             if result and result.outcome != "unknown":
-                return result
-            outcome = await self._after_unknown_outcome(call, ready, result)
-            watch.call_is_parked = isinstance(outcome, Park)
-            return outcome
+                outcome: Result | Park = result
+            else:
+                outcome = await self._after_unknown_outcome(call, ready, result)
+            self._record(call, outcome)
+            await journal.commit()
+        return outcome
 
     async def _after_unknown_outcome(self, call: Call, ready: ReadyCall, result: Result | None) -> Result | Park:
         """The call has just timed out, or the tool has said that its outcome is unknown."""

@@ -14,9 +14,9 @@ from goppi.core.steps import Ask, Finish
 from goppi.runtime import hooks, requests
 from goppi.runtime.active_run import ActiveRun
 from goppi.runtime.cache import misses, warmup
-from goppi.runtime.listener import text_teller
+from goppi.runtime.listener import text_callback
 from goppi.runtime.repairs import Repairer
-from goppi.runtime.requests import BYTES_A_TOKEN, ModelRequest, Recovery
+from goppi.runtime.requests import BYTES_PER_TOKEN, ModelRequest, Recovery
 from goppi.runtime.tool_calls import ToolCalls
 
 log = logging.getLogger("goppi")
@@ -38,11 +38,9 @@ async def ask(run: ActiveRun, recovery: Recovery, calls: ToolCalls, step: Ask) -
     cached = misses.expectation(state)
     reader = _reader(run, calls, step)
     with await warmup.wait_for_first_request(run, reader):
-        request = TurnRequest(run, repairer, step, reader)
+        request = TurnRequest(run, repairer, calls, step, reader)
         if not await requests.make(request):
             return steps.out_of_turns(state) if step.is_summary else run.node.out_of_money()
-    if not (state.reply and state.reply.verdict == "calls"):
-        calls.drop_reads()
     if finish := await recovery.after(request):
         return steps.out_of_turns(state) if step.is_summary else finish
     if not isinstance(request.end, Replied):
@@ -67,7 +65,8 @@ async def check_reply(run: ActiveRun) -> Finish | None:
 
 
 class TurnRequest(ModelRequest):
-    def __init__(self, run: ActiveRun, repairer: Repairer, step: Ask, reader: Reader) -> None:
+    def __init__(self, run: ActiveRun, repairer: Repairer, calls: ToolCalls, step: Ask, reader: Reader) -> None:
+        self._calls = calls
         self._step = step
         self._one_hour = run.wants_one_hour()
         quote = run.template.quote(
@@ -78,7 +77,7 @@ class TurnRequest(ModelRequest):
     def uncached_tokens(self) -> int:
         state = self.run.state
         if not state.turns and warmup.is_warm(self.run):
-            return sizes.blocks_bound(state.prompt) // BYTES_A_TOKEN
+            return sizes.blocks_bound(state.prompt) // BYTES_PER_TOKEN
         return super().uncached_tokens()
 
     def start_entry(self, reserved: float) -> Asked:
@@ -123,6 +122,11 @@ class TurnRequest(ModelRequest):
             split=bill.split,
         )
 
+    def on_end(self) -> None:
+        super().on_end()
+        if not (isinstance(self.end, Replied) and self.end.verdict == "calls"):
+            self._calls.drop_reads()
+
     def _tokens_read_again(self, total: Usage) -> int:
         """After each server tool the model reads the conversation again. Without `iterations`, the usage is the sum."""
         first = read_usage(self.reader.first_usage)
@@ -138,8 +142,8 @@ def _reader(run: ActiveRun, calls: ToolCalls, step: Ask) -> Reader:
     run_id = run.journal.run_id
     turn = len(run.state.turns) + 1
     return Reader(
-        on_text=text_teller(on_event, events.Text, run_id, turn),
-        on_thinking=text_teller(on_event, events.Thinking, run_id, turn),
+        on_text=text_callback(on_event, events.Text, run_id, turn),
+        on_thinking=text_callback(on_event, events.Thinking, run_id, turn),
         on_call=calls.start_early,
     )
 

@@ -10,7 +10,7 @@ from goppi.runtime.cancels import CancelPoller
 from goppi.store.base import Append, Store
 
 _MANY_RUNS = 16  # With fewer runs in progress, two writes rarely come at the same moment.
-_GATHER_SECONDS = 0.001  # This is nothing beside a model's reply, and it halves the commits of many runs.
+_GATHER_SECONDS = 0.001  # This is tiny compared with a reply, and it halves the commits of many runs.
 _Waiting = tuple[Append, asyncio.Future[bool | Exception]]
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
 _writers_lock = threading.Lock()

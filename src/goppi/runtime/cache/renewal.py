@@ -22,7 +22,7 @@ from goppi.store.base import Store
 _SECONDS_BEFORE_EXPIRY = 30
 _SOONEST_SECONDS = 3  # After a long reply, a quick tool still gets the chance to finish first.
 _RETRY_SECONDS = 8
-_SECONDS_TO_FINISH = 10  # The run waits so long for a renewal in flight, whose cost would otherwise be unknown.
+_SECONDS_TO_FINISH = 10  # The run waits this long for a renewal in flight, whose cost would otherwise be unknown.
 _RECENT_RUNS = 10
 _MOST_TURNS = 100  # A longer run takes too long to read.
 # For each store and agent: until when the forecast is valid, and whether long waits are expected.
@@ -87,7 +87,7 @@ class CacheRenewal:
         self._task = asyncio.create_task(self._keep_alive())
 
     async def _keep_alive(self) -> None:
-        """Renew until the renewals have cost as much as one new write. That is at most twice the lowest cost."""
+        """Renew until the renewals have cost as much as one new write. That at most doubles the best cost."""
         run = self._run
         cache = run.state.cache
         if run.template.has_server_tools and _would_repeat_a_server_call(run.state):
