@@ -188,7 +188,10 @@ class Replied(_Entry, frozen=True, kw_only=True, tag="replied"):
 
 
 class RequestFailed(_Entry, frozen=True, kw_only=True, tag="broke"):
-    """A request gave no whole reply. It cost about `cost`, and the API may have billed up to `unconfirmed` more."""
+    """A request gave no whole reply. It cost about `cost`, and the API may have billed more.
+
+    The most that it can have billed beyond that is `unconfirmed`, which is named `held` in JSON.
+    """
 
     error: str
     usage: Usage = Usage()
