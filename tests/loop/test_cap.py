@@ -4,7 +4,7 @@ import pytest
 from media import png
 
 from goppi import Image, Limits, RunError
-from goppi.claude.request import Quote
+from goppi.claude.quotes import Quote
 from goppi.runtime.caps import Cap
 from goppi.testing import Fault, Reply, call
 

@@ -1,4 +1,4 @@
-"""What a request cost, and the most that one can cost. Rates come from genai-prices, offline."""
+"""The price of each model, and the bill for a reply. Rates come from genai-prices, offline."""
 
 import re
 import time

@@ -37,7 +37,7 @@ _BURST_RATE_GROWTH = 0.5
 _BURST_RATE_AT_FIRST = 10  # This applies until the server has accepted a request.
 _LOWEST_TIER_RATE = 4_000 / 60
 
-_CAUTIOUS_SECONDS = 60  # What refusals have taught is kept for this long after a pause.
+_CAUTIOUS_SECONDS = 60  # The reduced rate is kept for this long after a pause.
 _WEIGHT_OF_PAST = 0.95
 _MOST_PACERS = 1_000
 

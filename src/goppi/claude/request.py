@@ -1,11 +1,9 @@
-"""The bytes of a request, and its highest possible cost."""
+"""Building a request: the bytes of its body, and its beta header."""
 
 from functools import cached_property
 
-from msgspec import Struct
-
 from goppi.claude.models import lookup
-from goppi.claude.prices import Pricer, geo_factor
+from goppi.claude.prices import Pricer
 from goppi.claude.repairs import extras
 from goppi.core import compaction, sizes
 from goppi.core.entries import Asked, Extra, Setup
@@ -20,25 +18,6 @@ _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "ad
 _LEAST_MAX_TOKENS = 256  # A shorter reply is not worth the cost of its input.
 _LEAST_BUDGET_LEFT = 1_000
 _LONG_CONTEXT_TOKENS = 200  # A shorter `context` is not worth a cache marker.
-
-
-class Quote(Struct, frozen=True, kw_only=True):
-    """A request of up to `tokens` costs at most `fixed + per_token * max_tokens`, and needs `max_tokens >= least`."""
-
-    fixed: float
-    per_token: float
-    least: int
-    tokens: int = 0
-
-    def total(self, max_tokens: int) -> float:
-        return self.fixed + self.per_token * max_tokens
-
-    def fit(self, dollars: float) -> int:
-        """The largest `max_tokens` that `dollars` pay for, or zero if that is too few."""
-        if not self.per_token:
-            return 0
-        max_tokens = int((dollars - self.fixed) / self.per_token)
-        return max_tokens if max_tokens >= self.least else 0
 
 
 class Template:
@@ -57,16 +36,16 @@ class Template:
         if not server_tools and ("mcp_servers" in fields or any("allowed_callers" in tool for tool in setup.tools)):
             server_tools = [{"type": "implied"}]  # The API then adds a server tool that the setup does not name.
             built_in += server_tools
-        self._server_uses = [(tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES) for tool in server_tools]
+        self.server_uses = [(tool, tool.get("max_uses") or sizes.SERVER_TOOL_USES) for tool in server_tools]
         self.has_server_tools = bool(server_tools)
         self.deferred = [tool for tool in setup.tools if tool.get("defer_loading")]
         deferred_sizes = [len(encode(tool)) for tool in self.deferred]
-        self._largest_deferred = max(deferred_sizes, default=0)
+        self.largest_deferred = max(deferred_sizes, default=0)
         self.stable_bytes = len(self._opening) - sum(deferred_sizes)
         self.tokens = self.stable_bytes + len(encode(fields)) + len(built_in) * sizes.BUILT_IN_TOOL
-        self._writes_for_an_hour = b'"ttl":"1h"' in self.encoded
+        self.writes_for_an_hour = b'"ttl":"1h"' in self.encoded
         budget = (fields.get("thinking") or {}).get("budget_tokens", 0)
-        self._least = max(_LEAST_MAX_TOKENS, budget + 1)
+        self.least_max_tokens = max(_LEAST_MAX_TOKENS, budget + 1)
         self._forces_a_tool = fields.get("tool_choice", {}).get("type") in ("any", "tool")
         self._shapes_replies = self._forces_a_tool or "format" in fields.get("output_config", {})
         # The API refuses these fields in a renewal, and a renewal without them would cache a different prefix.
@@ -92,7 +71,7 @@ class Template:
             max_tokens=setup.max_tokens,
             max_output=self.model.max_output,
             setup=self._estimate,
-            largest_deferred_tool=self._largest_deferred,
+            largest_deferred_tool=self.largest_deferred,
             triggers=compaction.triggers(self.model.window, setup.max_tokens, tiers, setup.compact_at),
         )
 
@@ -193,23 +172,6 @@ class Template:
         dropped = 0 if asks_the_server else conversation.task_tokens_dropped
         left = {"remaining": max(_LEAST_BUDGET_LEFT, tokens - dropped)} if dropped else {}
         return {"type": "tokens", "total": tokens, **left}
-
-    def quote(self, state: State, note: str | None, pricer: Pricer, *, forbids_tools: bool, one_hour: bool) -> Quote:
-        """The highest possible cost of the next request, in which every input token is written to the cache."""
-        fields = self.setup.fields
-        prompt = state.conversation.bound(self.tokens, self._largest_deferred) + sizes.REQUEST_OVERHEAD
-        prompt = min(prompt + (sizes.result_bound(note) if note else 0), self.model.window)
-        tariff = pricer.tariff(fast=fields.get("speed") == "fast")
-        server_uses = [] if forbids_tools and not state.server_calls else self._server_uses
-        rates = tariff.rates(self.model.window if server_uses else prompt)
-        fixed = prompt * max(rates.input, rates.write_rate(one_hour=one_hour or self._writes_for_an_hour)) / 1e6
-        for tool, uses in server_uses:
-            # An advisor reads the conversation at its own model's rates.
-            theirs = pricer.tariff(tool["model"]).rates(prompt) if "model" in tool else rates
-            fixed += uses * (prompt + sizes.SERVER_TOOL_USE) * max(rates.input, theirs.input) / 1e6
-            fixed += uses * rates.web_search * tool["type"].startswith("web_search")
-        geo = geo_factor(fields)
-        return Quote(fixed=fixed * geo, per_token=rates.output * geo / 1e6, least=self._least, tokens=prompt)
 
 
 def _opening(model: str, tools: list[Json], system: list[Json]) -> bytes:

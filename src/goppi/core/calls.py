@@ -16,14 +16,11 @@ from collections.abc import Callable, Container
 
 from msgspec import Struct
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.entries import Need, Outcome
 from goppi.core.run import Call
 from goppi.core.state import State, call_key
-from goppi.core.values import Content, Effect, Json, describe
-
-_QUOTED_CHARACTERS = 2_000  # The model has the whole result in its history already.
-
+from goppi.core.values import Content, Effect, Json
 
 # Which call goes next.
 
@@ -130,12 +127,10 @@ def permission(
     if effect != "read":
         key = call_key(call.name, input)
         idempotency_key = repeats.unknown.get(key)
-        if effect == "irreversible":
-            is_repeat = key in repeats.effects or key in earlier_keys
-        else:
-            is_repeat = key in state.forked_effects or (key in repeats.unknown and not idempotent)
-            if not idempotent and not is_repeat and (message := _reason_to_hold(state, key)):
-                return Result("held", message, input=input)
+        is_repeat = repeats.needs_approval(key, effect, idempotent=idempotent, earlier_keys=earlier_keys)
+        may_be_held = effect == "write" and not idempotent and not is_repeat
+        if may_be_held and (message := repeats.reason_to_hold(key, len(state.turns))):
+            return Result("held", message, input=input)
 
     # An approval covers a repeat only if the person was told that it is one.
     is_approved = call.phase == "approved" and (call.repeat or not is_repeat)
@@ -144,24 +139,11 @@ def permission(
     return Execute(idempotency_key)
 
 
-def _reason_to_hold(state: State, key: str) -> str | None:
-    """A write that is the same as the last write is held once. It runs if the model then asks for it again."""
-    last = state.repeats.last_write
-    if last is None or last.key != key:
-        return None
-    if last.stage == "ran_twice":
-        return notes.STUCK
-    # A third identical call in the same reply was written before the model saw that the second was held.
-    if last.stage == "ran" or last.turn == len(state.turns):
-        return notes.HELD.format(result=describe(last.result)[:_QUOTED_CHARACTERS])
-    return None
-
-
 # Results that no tool gave.
 
 
 def denied(reason: str | None) -> Result:
-    return Result("denied", notes.DENIED.format(reason=f": {reason}" if reason else "."))
+    return Result("denied", model_texts.DENIED.format(reason=f": {reason}" if reason else "."))
 
 
 def decided(call: Call) -> Result:
@@ -169,7 +151,7 @@ def decided(call: Call) -> Result:
     decision = call.decisions[-1]
     if decision.verdict == "denied":
         return denied(decision.reason)
-    return Result("error" if decision.is_error else "ok", decision.result or notes.NO_OUTPUT)
+    return Result("error" if decision.is_error else "ok", decision.result or model_texts.NO_OUTPUT)
 
 
 def interrupted(call: Call, cause: str, *, idempotent: bool = False) -> Result | Park:
@@ -186,8 +168,8 @@ def abandoned(call: Call) -> Result:
             return decided(call)
         case "started" | "awaiting_settlement" | "delegated":
             return _unknown("the run was interrupted")
-    return Result("skipped", notes.SKIPPED)
+    return Result("skipped", model_texts.SKIPPED)
 
 
 def _unknown(cause: str) -> Result:
-    return Result("unknown", notes.UNKNOWN_OUTCOME.format(cause=cause))
+    return Result("unknown", model_texts.UNKNOWN_OUTCOME.format(cause=cause))

@@ -1,6 +1,6 @@
 """The messages that the model sees, how large they are, and the few ways in which they are ever rewritten."""
 
-from goppi.core import notes, repairs, sizes
+from goppi.core import model_texts, repairs, sizes
 from goppi.core.entries import Compacted, Repaired
 from goppi.core.history import History
 from goppi.core.replies import SERVER_CALLS, THINKING
@@ -117,12 +117,12 @@ class Conversation:
         self.drop_thinking()
         messages = self.history.messages()
         if self.has_server_summary:
-            summary = text_block(notes.SUMMARY_OPENING + messages[0]["content"][0]["content"])
+            summary = text_block(model_texts.SUMMARY_OPENING + messages[0]["content"][0]["content"])
             messages[0] = {"role": "user", "content": [summary]}
             self.has_server_summary = False
         for result in _results(messages):
             if sizes.references(result["content"]):
-                result["content"] = notes.UNLOADED
+                result["content"] = model_texts.UNLOADED
         for found in _results(messages, "tool_search_tool_result"):
             if "tool_references" in found["content"]:
                 found["content"]["tool_references"] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.entries import Extra, Repaired
 from goppi.core.replies import THINKING
 from goppi.core.values import Json, text_block
@@ -60,4 +60,4 @@ def _with(holder: Json, path: tuple[int, ...], block: Json) -> Json:
 
 def _without_thinking(message: Json) -> Json:
     blocks = [block for block in message["content"] if block["type"] not in THINKING]
-    return message | {"content": blocks or [text_block(notes.ONLY_THINKING)]}
+    return message | {"content": blocks or [text_block(model_texts.ONLY_THINKING)]}

@@ -1,15 +1,18 @@
-"""The duplicate guard's memory: which calls a run has made, and whether they told it anything new."""
+"""The duplicate guard: when a repeated call needs approval, is held, or stops the run as a loop."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
+from goppi.core import model_texts
 from goppi.core.entries import CallFinished
-from goppi.core.values import Content
+from goppi.core.values import Content, Effect, describe
 
 MAX_UNCHANGED = 4  # The run stops when one read gives the same result in this many turns, with no other news.
 # A model that waits between its reads is polling, and not looping. The wait is a slow tool, or a long silence.
 SLOW_TOOL_SECONDS = 10
 SILENCE_SECONDS = 45
+_QUOTED_CHARACTERS = 2_000  # The model has the whole result in its history already.
 
 
 @dataclass(slots=True)
@@ -27,10 +30,32 @@ class Repeats:
         self.last_write: LastWrite | None = None
         self.effects: set[str] = set()  # The calls of this conversation that are not reads and have started.
         self.unknown: dict[str, str | None] = {}  # Those whose outcome is unknown, with their idempotency keys.
+        self.forked_effects: frozenset[str] = frozenset()  # The calls that the source of a fork has made.
         self.stuck = False
         self._results: dict[str, Content] = {}
         self._unchanged_in: dict[str, set[int]] = {}
         self._last_result_at: float | None = None
+
+    def needs_approval(self, key: str, effect: Effect, *, idempotent: bool, earlier_keys: Container[str]) -> bool:
+        """Whether a call that is not a read may already have taken effect, so that a person must allow it again.
+
+        `earlier_keys` names the open calls in front of this one in its reply.
+        """
+        if effect == "irreversible":
+            return key in self.effects or key in earlier_keys
+        return key in self.forked_effects or (key in self.unknown and not idempotent)
+
+    def reason_to_hold(self, key: str, turn: int) -> str | None:
+        """A write that is the same as the last write is held once. It runs if the model then asks for it again."""
+        last = self.last_write
+        if last is None or last.key != key:
+            return None
+        if last.stage == "ran_twice":
+            return model_texts.STUCK
+        # A third identical call in the same reply was written before the model saw that the second was held.
+        if last.stage == "ran" or last.turn == turn:
+            return model_texts.HELD.format(result=describe(last.result)[:_QUOTED_CHARACTERS])
+        return None
 
     def has_paused(self, now: float, tool_seconds: float) -> bool:
         silence = 0 if self._last_result_at is None else now - self._last_result_at

@@ -137,7 +137,6 @@ class State:
         # Calls.
         self.times_parked: Counter[str] = Counter()  # By call id.
         self.running_functions: dict[str, e.Intended] = {}  # By call id. Nobody has seen these functions end.
-        self.forked_effects: frozenset[str] = frozenset()  # The keys of the calls that the source of a fork made.
 
     @property
     def status(self) -> e.Status:
@@ -264,7 +263,7 @@ class State:
         self.repeats.begin_run()
         self.repeats.effects.update(entry.past_effects, entry.tree_effects)
         self.repeats.unknown |= entry.tree_unknown
-        self.forked_effects = frozenset(entry.past_effects)
+        self.repeats.forked_effects = frozenset(entry.past_effects)
         if entry.drops_unsent:
             self.unsent = []
         self._add_prompt()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from goppi.core import compaction, notes
+from goppi.core import compaction, model_texts
 from goppi.core.compaction import Compact, ContextSizes
 from goppi.core.entries import Replied, Status
 from goppi.core.state import DENIED, INTERRUPTED, State
@@ -69,7 +69,7 @@ def next_step(
     if isinstance(step, Finish):
         return step
     if state.has_unseen_effects and not (state.server_calls or state.resumption_token):
-        step = replace(step, note="\n\n".join(filter(None, [notes.UNSEEN_EFFECTS, step.note])))
+        step = replace(step, note="\n\n".join(filter(None, [model_texts.UNSEEN_EFFECTS, step.note])))
     if state.overflowed:
         return replace(step, must_shrink=True)
     if not step.is_summary and compaction.is_due(state, context):
@@ -85,14 +85,14 @@ def _next_request(state: State, max_tokens: int, check_output: CheckOutput | Non
     elif not state.unsent_blocks(None) and not state.resumption_token and not state.server_calls:
         # A request must end with a user message, unless it continues a paused turn.
         needs_a_note = after_summary or state.conversation.history.last_role == "assistant"
-        step = Ask(max_tokens, notes.GO_ON if needs_a_note else None)
+        step = Ask(max_tokens, model_texts.GO_ON if needs_a_note else None)
     if isinstance(step, Finish) or state.limits.turns is None or state.turns_used < state.limits.turns:
         return step
 
     if after_summary and not state.reply:  # The request for the summary failed, and its note is in the history.
         return Ask(max_tokens, is_summary=True)
     if state.calls and not state.resumption_token:
-        return Ask(max_tokens, None if state.server_calls else notes.SUMMARISE, is_summary=True)
+        return Ask(max_tokens, None if state.server_calls else model_texts.SUMMARISE, is_summary=True)
     return out_of_turns(state)
 
 
@@ -106,10 +106,10 @@ def _after_reply(state: State, reply: Replied, max_tokens: int, check_output: Ch
                 return Finish("done")
             if times >= MAX_OFF_SCHEMA:
                 return Finish("failed", "output", f"the answer does not match the output type: {problem}.")
-            return Ask(max_tokens, notes.BAD_OUTPUT.format(problem=problem))
+            return Ask(max_tokens, model_texts.BAD_OUTPUT.format(problem=problem))
         case "empty":
             if times < MAX_EMPTY:
-                return Ask(max_tokens, None if state.server_calls else notes.EMPTY_REPLY)
+                return Ask(max_tokens, None if state.server_calls else model_texts.EMPTY_REPLY)
             if check_output:
                 return Finish("failed", "output", "the model gave an empty reply twice.")
             return Finish("done", "empty")
@@ -117,16 +117,16 @@ def _after_reply(state: State, reply: Replied, max_tokens: int, check_output: Ch
             if times >= MAX_CUTS:
                 return Finish("stopped", reply.stop_reason, f"{times} replies in a row were cut off.")
             must_be_shorter = max_tokens <= state.too_few_tokens or times > 2
-            return Ask(max_tokens, notes.BE_SHORTER if must_be_shorter and not state.server_calls else None)
+            return Ask(max_tokens, model_texts.BE_SHORTER if must_be_shorter and not state.server_calls else None)
         case "cut_text":
             if times >= MAX_CONTINUED:
                 return Finish("stopped", "max_tokens", f"the answer was still unfinished after {times} replies.")
-            return Ask(max_tokens, notes.CONTINUE_TEXT)
+            return Ask(max_tokens, model_texts.CONTINUE_TEXT)
         case "paused":
             if times >= MAX_PAUSES:
                 return Finish("stopped", reply.stop_reason, f"the API paused the turn {times} times in a row.")
             lost_its_token = reply.stop_reason not in ("pause_turn", "compaction") and not state.resumption_token
-            return Ask(max_tokens, notes.GO_ON if lost_its_token and not state.server_calls else None)
+            return Ask(max_tokens, model_texts.GO_ON if lost_its_token and not state.server_calls else None)
         case "off_schema":
             if times >= MAX_OFF_SCHEMA:
                 return Finish("failed", reply.stop_reason, f"{times} replies in a row broke a strict schema.")

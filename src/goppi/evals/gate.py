@@ -136,7 +136,7 @@ class Gate:
         old = new if self.update else self.baseline or {}
         # Only these cases have enough trials for a statistical test.
         testable = {name for name in new if name in old and min(old[name].trials, new[name].trials) >= _MIN_TRIALS}
-        # Each case that sometimes fails is one more chance of a false alarm, so such cases share the significance.
+        # Each flaky case is one more chance of a false alarm, so the threshold is divided by their number.
         unsteady = sum(old[name].passes < old[name].trials or new[name].passes < new[name].trials for name in testable)
         significance = _SIGNIFICANCE / max(1, unsteady)
         cases = [
@@ -175,7 +175,7 @@ class Gate:
         may_be_noise = problems and new.passes and not broken and (old or self.update)
         if may_be_noise:
             if significance is None:
-                notes.append(f"to tell noise from a regression, this and the baseline need --repeat {_MIN_TRIALS}")
+                notes.append(f"to tell noise from a regression, run this and the baseline with --repeat {_MIN_TRIALS}")
             elif old and not self.update and chance_of_drop(old.rate, new.rate) < significance:
                 problems.insert(0, f"the pass rate fell from {old.rate} to {new.rate}")
             else:

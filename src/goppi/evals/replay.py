@@ -21,7 +21,7 @@ from goppi.claude.transports.base import Transport
 from goppi.core import entries as e
 from goppi.core.errors import NotFound, SetupError
 from goppi.core.events import EventReader, RequestEnd
-from goppi.core.notes import SUMMARY_OPENING
+from goppi.core.model_texts import SUMMARY_OPENING
 from goppi.core.run import Run
 from goppi.core.state import State
 from goppi.core.values import Content, Json, as_blocks, decode, encode, text_block

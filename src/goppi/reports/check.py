@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from goppi.claude.models import DEFAULT_MODEL, is_claude, is_retired
 from goppi.claude.prices import Pricer, geo_factor
-from goppi.claude.request import Quote, Template
+from goppi.claude.quotes import Quote, quote_next_request
+from goppi.claude.request import Template
 from goppi.core import sizes
 from goppi.core.limits import Limits
 from goppi.core.state import State
@@ -199,7 +200,7 @@ def _is_described(name: str, tool: Tool[..., Any]) -> bool:
 
 
 def _first_quote(subject: Subject) -> Quote:
-    return subject.template.quote(State(), None, subject.pricer, forbids_tools=False, one_hour=False)
+    return quote_next_request(subject.template, State(), None, subject.pricer, forbids_tools=False, one_hour=False)
 
 
 # The rules that read names, descriptions and the system prompt. They know English and Korean.

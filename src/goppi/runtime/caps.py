@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from goppi.claude.request import Quote
+from goppi.claude.quotes import Quote
 from goppi.core.steps import Finish
 from goppi.runtime.threads import deliver
 

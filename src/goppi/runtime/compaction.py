@@ -5,8 +5,9 @@ import time
 from msgspec.structs import replace
 
 from goppi.claude.prices import Bill
+from goppi.claude.quotes import quote_next_request
 from goppi.claude.stream import Reader
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.compaction import Compact
 from goppi.core.entries import Asked, Compacted, RequestFailed
 from goppi.core.steps import Finish
@@ -38,9 +39,10 @@ class CompactionRequest(ModelRequest):
         # Forbidding tools loses the cached history. So it is done only after our own request for a summary has failed.
         self._forbids_tools = step.failures > (1 if server_can_compact else 0)
         self._one_hour = run.wants_one_hour()
-        quote = template.quote(
+        quote = quote_next_request(
+            template,
             run.state,
-            notes.COMPACT,
+            model_texts.COMPACT,
             run.pricer,
             forbids_tools=self._forbids_tools or self._by_server,
             one_hour=self._one_hour,
@@ -53,7 +55,7 @@ class CompactionRequest(ModelRequest):
             at=time.time(),
             max_tokens=self.max_tokens,
             reserved=reserved,
-            note=notes.COMPACT,
+            note=model_texts.COMPACT,
             forbids_tools=self._forbids_tools,
             one_hour=self._one_hour,
             compacts=self._messages,
@@ -83,7 +85,7 @@ class CompactionRequest(ModelRequest):
         return Compacted(
             at=time.time(),
             summary=summary,
-            note=notes.TASK_FOLLOWS if restates_task else notes.AFTER_SUMMARY,
+            note=model_texts.TASK_FOLLOWS if restates_task else model_texts.AFTER_SUMMARY,
             keeps_thinking=template.model.known and thinking.get("type") == "enabled",
             keeps_citations=False,
             usage=bill.usage,
@@ -99,7 +101,7 @@ class CompactionRequest(ModelRequest):
         stop_reason = self.reader.message["stop_reason"]
         if not self._by_server:
             text = text_of(content).strip()
-            return text_block(notes.SUMMARY_OPENING + text) if text and stop_reason == "end_turn" else None
+            return text_block(model_texts.SUMMARY_OPENING + text) if text and stop_reason == "end_turn" else None
         blocks = [block for block in content if block["type"] == "compaction" and block.get("content")]
         if not blocks or stop_reason != "compaction":
             return None

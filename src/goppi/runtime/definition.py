@@ -7,7 +7,7 @@ from typing import Any
 from goppi.claude.models import StrictLimits, is_claude, lookup
 from goppi.claude.request import Template
 from goppi.claude.setup import build_setup
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, encode, text_block
 from goppi.runtime import builtin_tools
@@ -45,7 +45,7 @@ def define(
     blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
     blocks = [block for block in blocks if block["text"].strip()]
     if toolbox.tools:
-        blocks.append(text_block(notes.LITERAL_ARGUMENTS))
+        blocks.append(text_block(model_texts.LITERAL_ARGUMENTS))
         _add_own(toolbox, builtin_tools.reader())
     if toolbox.deferred and not any(tool["type"].startswith("tool_search") for tool in toolbox.server_tools):
         _add_own(toolbox, builtin_tools.searcher())
@@ -56,7 +56,7 @@ def define(
     if strict_output and (strict_output.optional > allowed.optional or strict_output.unions > allowed.unions):
         strict_output = None
     if output and not strict_output:
-        blocks.append(text_block(notes.OUTPUT_SCHEMA.format(schema=encode(output.schema).decode())))
+        blocks.append(text_block(model_texts.OUTPUT_SCHEMA.format(schema=encode(output.schema).decode())))
     definitions = toolbox.definitions(
         tools=allowed.tools,
         optional=allowed.optional - (strict_output.optional if strict_output else 0),

@@ -144,7 +144,7 @@ class Engine:
             prompt=[text_block(spawned.input["task"])],
             run_id=spawned.child,
             owner=state.started.owner,
-            past_effects=sorted(state.forked_effects),
+            past_effects=sorted(state.repeats.forked_effects),
             tree_effects=() if only_reads else sorted(state.repeats.effects),
             tree_unknown={} if only_reads else state.repeats.unknown.copy(),
         )

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from goppi.claude.errors import Failure, Retries
 from goppi.claude.prices import Bill
+from goppi.claude.quotes import Quote
 from goppi.claude.rate_limits import Pacer, pacer_for
 from goppi.claude.repairs.media import UnsendablePrompt
-from goppi.claude.request import Quote
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes
 from goppi.core.entries import Asked, Compacted, Refusal, Replied, RequestEnd, RequestFailed, RequestStart

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from goppi.core import notes, steps
+from goppi.core import model_texts, steps
 from goppi.core.calls import Result
 from goppi.core.entries import Spawned
 from goppi.core.run import Call, Run
@@ -43,9 +43,9 @@ async def delegate(parent: ActiveRun, call: Call, ready: ReadyCall) -> Result | 
     """Run the child for a call. A `Finish` leaves the call open, and says how the parent must end for now."""
     assert isinstance(ready.tool, Subagent)
     if parent.node.depth >= MAX_DEPTH:
-        return Result("invalid", notes.TOO_DEEP.format(depth=MAX_DEPTH), input=ready.input)
+        return Result("invalid", model_texts.TOO_DEEP.format(depth=MAX_DEPTH), input=ready.input)
     if not ready.input["task"].strip():
-        return Result("invalid", "Not run: the task is empty.", input=ready.input)
+        return Result("invalid", model_texts.EMPTY_TASK, input=ready.input)
     child_id = call.child or f"{parent.journal.run_id}.{digest(ready.idempotency_key)[:8]}"
     spawned = Spawned(at=time.time(), child=child_id, call=call.id, input=well_formed(ready.input))
     child = await ready.tool.advance(parent, spawned)
@@ -60,12 +60,12 @@ async def delegate(parent: ActiveRun, call: Call, ready: ReadyCall) -> Result | 
 
 
 def _report_of_unfinished(child: Run[Any]) -> str:
-    report = notes.CHILD_UNFINISHED.format(detail=child.detail or "it gave an empty reply.")
+    report = model_texts.CHILD_UNFINISHED.format(detail=child.detail or "it gave an empty reply.")
     # Without this list the parent would think that nothing has happened, and would give out the task again.
     if changes := _changes(child):
-        report += f"\nIt had begun calls that change things, so check before you repeat the task: {changes}."
+        report += model_texts.CHILD_CHANGES.format(changes=changes)
     if child.partial_text and child.reason != DENIED:  # The text may be the very thing that a hook denied.
-        report += notes.CHILD_PARTIAL.format(text=child.partial_text)
+        report += model_texts.CHILD_PARTIAL.format(text=child.partial_text)
     return report
 
 

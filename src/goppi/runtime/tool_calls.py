@@ -10,7 +10,7 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from goppi.core import calls, events, notes, steps
+from goppi.core import calls, events, model_texts, steps
 from goppi.core.calls import CallKind, Execute, Park, Result, RunAlone, RunTogether, WaitForRunning
 from goppi.core.entries import Intended, Parked
 from goppi.core.run import Call
@@ -293,7 +293,7 @@ class ToolCalls:
             may_start = not run.state.cancelled
         finally:
             if not may_start and is_first_attempt:  # The intent alone would make the outcome look unknown.
-                self._results.record(call, Result("skipped", notes.SKIPPED))
+                self._results.record(call, Result("skipped", model_texts.SKIPPED))
         if not may_start:
             return steps.cancelled(run.state)
 
@@ -329,4 +329,4 @@ class ToolCalls:
 def _timed_out(ready: ReadyCall) -> Result:
     seconds = ready.tool.timeout
     assert seconds
-    return Result("error", f"The tool timed out after {seconds:g} seconds.", input=ready.input, seconds=seconds)
+    return Result("error", model_texts.TIMED_OUT.format(seconds=seconds), input=ready.input, seconds=seconds)

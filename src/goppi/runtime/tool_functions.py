@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from goppi.core import calls, notes
+from goppi.core import calls, model_texts
 from goppi.core.calls import Result
 from goppi.core.entries import Outcome
 from goppi.core.run import Call
@@ -46,18 +46,18 @@ class ReadyCall(msgspec.Struct, kw_only=True):
 def validate(run: ActiveRun, call: Call, input: Json, key: str) -> ReadyCall | Result:
     if (tool := run.tool(call.name, call.input)) is None:
         names = ", ".join(list(run.tools)[:50]) or "none"
-        return Result("invalid", f"There is no tool named {call.name!r} here. The tools are: {names}.")
+        return Result("invalid", model_texts.NO_SUCH_TOOL.format(name=call.name, names=names))
     if (text := run.state.malformed.get(call.id)) is not None:
-        return Result("invalid", f"Not run: the arguments are not a valid JSON object: {text[:500]}")
+        return Result("invalid", model_texts.NOT_AN_OBJECT.format(text=text))
     if tool.effect == "read" and tool.effect != run.tools[call.name].for_input(input).effect:
-        return Result("invalid", "Not run: a hook turned a read into a write.")
+        return Result("invalid", model_texts.READ_BECAME_WRITE)
     input = tool.with_real_names(input)  # Hooks and approvers must never see a name that was made up for the API.
     try:
         return ReadyCall(tool=tool, input=input, arguments=tool.validate(input), idempotency_key=key)
     except InvalidArguments as error:
-        return Result("invalid", f"Not run: invalid arguments. {error}")
+        return Result("invalid", model_texts.INVALID_ARGUMENTS.format(problem=error))
     except Exception as error:  # A user's own validator has raised, or a `$ref` leads nowhere.
-        return Result("invalid", f"Not run: the arguments could not be checked. {error_content(error)}")
+        return Result("invalid", model_texts.UNCHECKED_ARGUMENTS.format(problem=error_content(error)))
 
 
 async def check(run: ActiveRun, call: Call, key: str) -> ReadyCall | Result:
@@ -157,7 +157,7 @@ async def result_of(
             content = result_content(value)
     except Exception as problem:
         error = problem
-        content = f"The call ran, but its result cannot be sent: {error_content(problem)}"
+        content = model_texts.UNSENDABLE_RESULT.format(problem=error_content(problem))
     if error:
         _log_error(run.tools[call.name], error)
 
@@ -168,7 +168,7 @@ async def result_of(
         except Exception as problem:
             log.exception("An after_tool hook raised, so the result of %s is withheld", call.name)
             error = problem
-            content = notes.WITHHELD
+            content = model_texts.WITHHELD
             break
 
     outcome: Outcome = "ok"

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from msgspec import Struct
 from msgspec.structs import replace
 
-from goppi.core import notes, sizes
+from goppi.core import model_texts, sizes
 from goppi.core.calls import Result
 from goppi.core.entries import CallFinished
 from goppi.core.replies import is_from_code
@@ -81,7 +81,9 @@ class ResultRecorder:
                 effect=effect,
                 repeatable=repeatable,
                 seconds=seconds,
-                note=notes.UNCHANGED if is_unchanged and not is_for_code and _takes_a_note(shown.content) else None,
+                note=model_texts.UNCHANGED
+                if is_unchanged and not is_for_code and _takes_a_note(shown.content)
+                else None,
                 input=None if input == call.input else input,
                 stored=shown.whole[0] if shown.whole else None,
                 began=result.began,
@@ -97,7 +99,9 @@ class ResultRecorder:
         declared = {tool.get("name") for tool in self._run.template.setup.tools}
         for block in as_blocks(result.content):
             if str(name := block["tool_name"]) not in declared:
-                return replace(result, outcome="error", content=notes.UNKNOWN_REFERENCE.format(name=name), whole=None)
+                return replace(
+                    result, outcome="error", content=model_texts.UNKNOWN_REFERENCE.format(name=name), whole=None
+                )
         return result
 
     def _share(self) -> int:

@@ -5,6 +5,7 @@ import time
 from copy import deepcopy
 
 from goppi.claude.prices import Bill, read_usage
+from goppi.claude.quotes import quote_next_request
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes, steps
 from goppi.core.entries import Asked, Replied, Started, Usage
@@ -69,8 +70,8 @@ class TurnRequest(ModelRequest):
         self._calls = calls
         self._step = step
         self._one_hour = run.wants_one_hour()
-        quote = run.template.quote(
-            run.state, step.note, run.pricer, forbids_tools=step.is_summary, one_hour=self._one_hour
+        quote = quote_next_request(
+            run.template, run.state, step.note, run.pricer, forbids_tools=step.is_summary, one_hour=self._one_hour
         )
         super().__init__(run, repairer, quote, step.max_tokens, reader)
 

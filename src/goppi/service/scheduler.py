@@ -26,7 +26,7 @@ class Scheduler(Protocol):
         """Start no more runs. A run that this process still advances after `seconds` is interrupted."""
 
     async def schedule(self, run_id: str, agent: str) -> None:
-        """Have `Runner.advance` called for a stored run. If it is being advanced, call it again. This never raises."""
+        """Queue a stored run. If it is being advanced now, queue it again afterwards. This never raises."""
 
     def withdraw(self, run_id: str) -> None:
         """Take a cancelled run out of the queue."""

@@ -24,7 +24,8 @@ log = logging.getLogger("goppi")
 RETRY_SECONDS = (1, 5, 30, 120, 600, 1800, 7200, 18_000, 28_800, 28_800)
 POLL_SECONDS = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=15)
-_HIDDEN_SECONDS = 20.0  # Other processes do not see a message for this long after it is taken. A try is shorter.
+# Other processes do not see a message for this long after it is taken. This is longer than one delivery's timeout.
+_HIDDEN_SECONDS = 20.0
 _CLOSE_SECONDS = 3
 _DELIVERIES_AT_ONCE = 32
 
@@ -127,7 +128,7 @@ class WebhookSender:
         except NotFound:
             pass  # The run has been pruned.
         except StoreError as error:
-            log.warning("The webhook is told of run %s once the store works again: %s", ending.run_id, error)
+            log.warning("The webhook for run %s will be sent when the store works again: %s", ending.run_id, error)
 
     async def _post(self, message_id: str, body: bytes) -> str | None:
         """Returns what went wrong, if anything did. That text leaves out the address, which may contain a secret."""

@@ -43,7 +43,7 @@ class Holders(ABC):
         self._tokens.discard(token)
 
     def is_alive(self, token: str | None, seen: dict[str, bool] | None = None) -> bool:
-        """`seen` caches which other processes are present. Share it only among tokens that were read beforehand."""
+        """`seen` caches which other processes are present. Read the tokens first, or a new one may look dead."""
         if token is None:
             return False
         if (name := token.partition("/")[0]) == self._name:
@@ -98,7 +98,7 @@ def process_of(token: str) -> str:
 
 
 def outranks(token: str, holder: str) -> bool:
-    """Both tokens must have a fence, because a scheduler's ranks say nothing about a process that works without it."""
+    """A token without a fence does not come from a scheduler, so it cannot be compared."""
     theirs = _fence_of(holder)
     return bool(theirs) and _fence_of(token) > theirs
 

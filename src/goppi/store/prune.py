@@ -12,7 +12,7 @@ _UNUSED_BLOB = "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM
 
 
 class _Member(NamedTuple):
-    """A run in a tree. A run that has several heirs appears once for each of them."""
+    """A run in a tree. It appears once for each run that continues or forks it."""
 
     root: str
     id: str
@@ -47,7 +47,7 @@ def choose(db: Connection, is_alive: IsAlive, run_ids: Sequence[str], before: fl
 def choose_again(
     db: Connection, is_alive: IsAlive, chosen: dict[str, int], named: set[str], before: float | None
 ) -> dict[str, int]:
-    """The runs of the trees whose roots are in `chosen`, if they can still go while all other trees stay."""
+    """Check the trees whose roots are in `chosen` again, and return the runs that are still safe to delete."""
     is_this_root = "id = ? AND number = ? AND parent IS NULL"
     members = [member for run_id, number in chosen.items() for member in _trees(db, is_this_root, run_id, number)]
     kept = _kept_trees(members, is_alive, named, before)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.values import Json, as_blocks, describe
 
 ERROR_TYPES = {
@@ -146,7 +146,7 @@ class Request:
     def wants_summary(self) -> bool:
         """Whether the request asks for a compaction, either the server's or goppi's own."""
         last = as_blocks(self.messages[-1].get("content") or "")[-1]
-        return "compaction" in self.body or last.get("text") == notes.COMPACT
+        return "compaction" in self.body or last.get("text") == model_texts.COMPACT
 
     @property
     def prompt(self) -> str:

@@ -11,7 +11,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Json
 from goppi.tools.context import InvalidArguments
 from goppi.tools.results import error_content
-from goppi.tools.schema import with_required_tags, without_definitions, without_titles
+from goppi.tools.schema_rewrites import with_required_tags, without_definitions, without_titles
 from goppi.tools.strict import NotStrict, StrictSchema, strict_schema
 from goppi.tools.validation import NoJsonForm, TypeValidator
 

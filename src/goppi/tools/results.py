@@ -20,7 +20,7 @@ from uuid import UUID
 
 import msgspec
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.values import Content, Json, encode, sendable, text_block, well_formed
 from goppi.tools.content import Document, Image, Media, image_type, is_block
 from goppi.tools.context import ToolError
@@ -78,11 +78,11 @@ def result_content(value: Any) -> Content:
     if isinstance(value, str):
         return _text(value)
     if value is None:
-        return notes.NO_OUTPUT
+        return model_texts.NO_OUTPUT
     is_sequence = isinstance(value, list | tuple)
     parts = value if is_sequence else [value]
     if _has_media(parts) or (is_sequence and parts and all(map(is_block, parts))):
-        return _blocks(parts) or notes.NO_OUTPUT
+        return _blocks(parts) or model_texts.NO_OUTPUT
     return _text(_as_json(value))
 
 
@@ -137,7 +137,7 @@ def _block(part: Any) -> Json:
 def _text(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise ToolError(f"its {len(text):,} characters are over the limit of {MAX_TEXT_CHARACTERS:,}; ask for less")
-    return notes.NO_OUTPUT if not text or text.isspace() else well_formed(_unescape_json(text))
+    return model_texts.NO_OUTPUT if not text or text.isspace() else well_formed(_unescape_json(text))
 
 
 def _as_json(value: Any) -> str:

@@ -19,7 +19,7 @@ from typing_extensions import TypedDict, get_type_hints
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode, encode
 from goppi.tools.context import Context
-from goppi.tools.schema import without_titles
+from goppi.tools.schema_rewrites import without_titles
 from goppi.tools.validation import NoJsonForm, TypeValidator, with_usable_typeddicts
 
 Parameter = inspect.Parameter
@@ -161,7 +161,7 @@ def _validator(name: str, fields: dict[str, Any], kwargs_hint: Any) -> TypeValid
 
 
 def _default_keyword(value: Any) -> Json:
-    """The `default` keyword. None, infinity and sentinels get none: they mean "not given", and may be invalid input."""
+    """The `default` keyword. It is left out for None, infinity and sentinels, which may be invalid as input."""
     from pydantic_core import to_jsonable_python
 
     if value is not None and not (isinstance(value, float) and not math.isfinite(value)):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from goppi.core.values import Json
-from goppi.tools.schema import describe_rules, map_schemas
+from goppi.tools.schema_rewrites import describe_rules, map_schemas
 
 _KEPT = {"type", "description", "properties", "required", "additionalProperties", "items", "enum", "const"}
 _KEPT |= {"anyOf", "$ref", "$defs", "definitions", "default"}

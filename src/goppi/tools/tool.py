@@ -11,7 +11,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
 from goppi.tools.context import Context, InvalidArguments
 from goppi.tools.results import aread_lazy, load_orm_objects, read_lazy
-from goppi.tools.schema import wire_names, with_nulls, with_required_tags, with_wire_names, without_keyword
+from goppi.tools.schema_rewrites import wire_names, with_nulls, with_required_tags, with_wire_names, without_keyword
 from goppi.tools.signature import (
     bound_keywords,
     check_accepts_schema,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from goppi.core import notes, repairs
+from goppi.core import model_texts, repairs
 from goppi.core.entries import Edit, Extra, Repaired
 from goppi.core.replies import LONGEST_TOOL_NAME, SERVER_CALLS, THINKING
 from goppi.core.values import ONLY_AMONG_THEIR_KIND, Json, describe, text_block, uncited
@@ -115,10 +115,10 @@ class Editor:
         if _is_note(block):  # The note quotes the API's reason, which may itself be what is refused.
             why = "the API refused it"
         if part.kind == "tool_use":
-            self.put(part.path, _plain_call(block) | {"input": notes.REMOVED_ARGUMENTS})
+            self.put(part.path, _plain_call(block) | {"input": model_texts.REMOVED_ARGUMENTS})
         elif part.kind == "tool_result":
             kept = {name: block[name] for name in ("type", "tool_use_id", "is_error") if name in block}
-            self.put(part.path, kept | {"content": notes.REMOVED_RESULT.format(why=why)})
+            self.put(part.path, kept | {"content": model_texts.REMOVED_RESULT.format(why=why)})
         elif part.kind in SERVER_CALLS or "tool_use_id" in block:
             self._remove_server_call(block.get("tool_use_id") or block["id"], why)
         else:
@@ -137,7 +137,7 @@ class Editor:
         """Turn the server's summary into plain text, which needs no signature."""
         first = self._draft.blocks[0]
         if first.kind == "compaction":
-            self.put(first.path, text_block(notes.SUMMARY_OPENING + (first.block.get("content") or "")))
+            self.put(first.path, text_block(model_texts.SUMMARY_OPENING + (first.block.get("content") or "")))
 
     def drop_container(self, why: str) -> None:
         """Tell the model that its files are gone. Remove any server call that still waits for a result."""
@@ -146,7 +146,7 @@ class Editor:
         for part in blocks:
             if part.kind in SERVER_CALLS and part.block["id"] not in answered:
                 self.remove(part, why)
-        self.put(self._end(), text_block(notes.NEW_CONTAINER))
+        self.put(self._end(), text_block(model_texts.NEW_CONTAINER))
 
     def fix_results(self) -> None:
         """Turn search results and tool references into text if a result mixes them with other blocks."""
@@ -183,7 +183,7 @@ class Editor:
             elif block["type"] != "tool_result" and call_id in (block.get("id"), block.get("tool_use_id")):
                 self.put(path, _note(block["type"].replace("_", " "), why))
         if self._draft.messages[-1]["role"] == "assistant":  # Without its server call, a paused reply cannot go on.
-            self.put(self._end(), text_block(notes.GO_ON))
+            self.put(self._end(), text_block(model_texts.GO_ON))
 
     def _end(self) -> tuple[int, int]:
         """Where a note can be added: at the end of the last user message, or in a new one after a paused reply."""
@@ -208,7 +208,7 @@ class Editor:
 
 def _text_of(block: Json) -> str:
     if block["type"] == "tool_reference":
-        return notes.UNLOADED
+        return model_texts.UNLOADED
     return f"{block['title']} ({block['source']})\n{describe(block['content'])}"
 
 
@@ -223,7 +223,7 @@ def _plain_call(call: Json) -> Json:
 
 
 def _note(what: str, why: str) -> Json:
-    return text_block(notes.REMOVED.format(what=what, why=why))
+    return text_block(model_texts.REMOVED.format(what=what, why=why))
 
 
 def _is_note(block: Json) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.entries import Asked, Extra, Setup
 from goppi.core.state import State
 from goppi.core.values import Json, encode, text_block, unmarked
@@ -99,7 +99,7 @@ def removed(setup: Setup, unwanted: frozenset[Extra]) -> Setup:
         tools = [_without_key(tool, "defer_loading") for tool in tools if tool.get("name") != SEARCHER]
     if "format" in unwanted and has_format(setup):
         schema = encode(fields["output_config"]["format"]["schema"]).decode()
-        system = [*system, text_block(notes.OUTPUT_SCHEMA.format(schema=schema))]
+        system = [*system, text_block(model_texts.OUTPUT_SCHEMA.format(schema=schema))]
         config = _without_key(fields["output_config"], "format")
         fields = _without_key(fields, "output_config") | ({"output_config": config} if config else {})
     if "cache" in unwanted:

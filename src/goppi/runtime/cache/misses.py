@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from goppi.core import notes
+from goppi.core import model_texts
 from goppi.core.entries import Asked, CacheMissed, Setup, decode_setup
 from goppi.core.errors import NotFound
 from goppi.core.state import State
@@ -172,7 +172,7 @@ def _loaded_tools(setup: Setup) -> dict[str, str]:
 
 
 def _system_text(setup: Setup) -> str:
-    return "\n".join(block["text"] for block in setup.system if block["text"] != notes.LITERAL_ARGUMENTS)
+    return "\n".join(block["text"] for block in setup.system if block["text"] != model_texts.LITERAL_ARGUMENTS)
 
 
 def _where(old: str, new: str, only_numbers: bool) -> str | None:

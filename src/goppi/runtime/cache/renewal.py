@@ -7,6 +7,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from goppi.claude.prices import Bill, Pricer, Rates
+from goppi.claude.quotes import quote_next_request
 from goppi.claude.stream import Reader
 from goppi.core.cache import FIVE_MINUTES
 from goppi.core.compaction import cut_points
@@ -36,7 +37,9 @@ class RenewalRequest(Request[Renewing]):
 
     def __init__(self, run: ActiveRun) -> None:
         state = run.state
-        quote = run.template.quote(state, None, run.pricer, forbids_tools=True, one_hour=state.cache.one_hour)
+        quote = quote_next_request(
+            run.template, state, None, run.pricer, forbids_tools=True, one_hour=state.cache.one_hour
+        )
         super().__init__(run, quote, max_tokens=0, reader=Reader())
 
     def uncached_tokens(self) -> int:

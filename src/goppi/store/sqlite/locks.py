@@ -156,7 +156,7 @@ class FileHolders(Holders):
         self._lock: _ProcessLock | None = None
 
     def reset_after_fork(self) -> None:
-        """The child closes its copy of the lock. Otherwise the parent would look alive for as long as the child is."""
+        """The child closes its copy of the lock. Otherwise the parent would look alive until the child exits."""
         super().reset_after_fork()
         if self._lock:
             self._lock.close()

@@ -11,7 +11,7 @@ import mcp_types as types
 from goppi.core.values import Json, digest, encode, text_block
 from goppi.tools.content import Document, Image
 from goppi.tools.context import ToolError
-from goppi.tools.schema import describe_rules, legal_name, map_schemas, with_wire_names, without_keyword
+from goppi.tools.schema_rewrites import describe_rules, legal_name, map_schemas, with_wire_names, without_keyword
 from goppi.tools.tool import Tool
 
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")

@@ -1,4 +1,7 @@
-"""Everything that goppi itself says to the model."""
+"""What goppi says to the model about a run: its instructions, the request for a summary, and why a call did not run.
+
+A tool's own texts, and the excerpt of a large result, are with their code in `tools` and `toolsets`.
+"""
 
 LITERAL_ARGUMENTS = "In tool arguments, write Korean and other non-ASCII text literally, never as \\u escapes."
 OUTPUT_SCHEMA = "Your final reply must be only a JSON value, with no code fence, that matches this schema: {schema}"
@@ -45,10 +48,19 @@ UNSEEN_EFFECTS = (
     "An earlier reply of yours was lost, and it may have called tools on an MCP server. "
     "Check what has been done before you make a call that changes anything."
 )
+NO_SUCH_TOOL = "There is no tool named {name!r} here. The tools are: {names}."
+NOT_AN_OBJECT = "Not run: the arguments are not a valid JSON object: {text:.500}"
+INVALID_ARGUMENTS = "Not run: invalid arguments. {problem}"
+UNCHECKED_ARGUMENTS = "Not run: the arguments could not be checked. {problem}"
+READ_BECAME_WRITE = "Not run: a hook turned a read into a write."
+TIMED_OUT = "The tool timed out after {seconds:g} seconds."
+UNSENDABLE_RESULT = "The call ran, but its result cannot be sent: {problem}"
 DENIED = "Not run: the call was denied{reason}"
 SKIPPED = "Not run: the run ended before this call was made."
 CHILD_UNFINISHED = "The subagent did not finish: {detail}"
+CHILD_CHANGES = "\nIt had begun calls that change things, so check before you repeat the task: {changes}."
 CHILD_PARTIAL = "\nThe last that it wrote, which is not an answer:\n{text}"
+EMPTY_TASK = "Not run: the task is empty."
 TOO_DEEP = "Not run: subagents may be nested {depth} deep. Do this part yourself."
 WITHHELD = "The call ran, but its result was withheld because a check on it failed."
 
