@@ -65,7 +65,8 @@ def test_stored_runs_count_with_their_history_and_one_above_the_bound_goes_alone
 
 def test_requests_that_wait_for_queued_runs_keep_no_prompt_in_memory(serve):
     def blocks_as_large_as_a_prompt():
-        return sum(trace.size >= SIZE for trace in tracemalloc.take_snapshot().traces)
+        not_the_clients = tracemalloc.Filter(False, socket.__file__)  # Each of their read buffers is as large.
+        return sum(trace.size >= SIZE for trace in tracemalloc.take_snapshot().filter_traces([not_the_clients]).traces)
 
     ann = serve(max_active_bytes=1)
     ann.start(large("look gate"))

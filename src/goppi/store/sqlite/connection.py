@@ -69,6 +69,7 @@ class _Connections:
         # The last connection to close moves the WAL into the file and deletes it. Nobody may open the store meanwhile.
         if self.locks.take(locks.OPENING, "exclusive", _READERS_TIMEOUT):
             self.locks.release(locks.DATABASE_IN_USE)
+            self._index_locks.release(locks.INDEX_IN_USE)  # Newer versions of SQLite check this lock too.
         self._close_in_order()
 
     def _open_file(self, path: Path, read_only: bool) -> None:
