@@ -1,4 +1,4 @@
-# Every target sets up what it needs. Only Python 3.11+ and make are assumed.
+# Every target sets up what it needs. Only Python 3.15+ and make are assumed.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -17,7 +17,7 @@ test: $(VENV)/.dev programs
 test-long: $(VENV)/.dev programs
 	$(BIN)/pytest -n 2 -m long
 
-# A wheel and a git URL on Python 3.11 and 3.13, each extra alone, and the lower bounds.
+# A wheel and a git URL, each extra alone, and the lower bounds.
 test-packaging: $(VENV)/.dev programs
 	$(BIN)/python scripts/check_packaging.py
 
@@ -54,7 +54,7 @@ constraints:
 	$(BIN)/pip freeze --exclude-editable >> constraints.txt
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "goppi needs Python 3.11+: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "goppi needs Python 3.15+: make PYTHON=python3.15")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python

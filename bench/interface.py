@@ -15,8 +15,6 @@ These options mean the same to every adapter whose library has the feature: `cac
 retries, and goppi's own limits) and `patient` (many retries).
 """
 
-from __future__ import annotations
-
 import resource
 import sys
 from collections.abc import Awaitable, Callable

@@ -45,7 +45,7 @@ def verdict(name: str, found: Figure | None, *, at_least: float | None = None, u
 def table(head: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     lines = [head, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths, strict=True)) + " |" for line in lines)
 
 
 def show(results: Results, columns: list[tuple[str, str]], verdicts: list[list[str]], save: Path | None) -> int:

@@ -5,8 +5,6 @@ its own prompt (`interface.Plan`). Replies are pre-encoded and requests are only
 parsed, while the clock runs; conversations are parsed and checked in full for the report.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import re

@@ -22,7 +22,7 @@ class Threads:
         self._model = model
         self._threads: dict[str, tuple[float, Json]] = {}  # By the id of the last reply.
 
-    async def respond(self, data: bytes, headers: Mapping[str, str]) -> AsyncGenerator[Head | bytes, None]:
+    async def respond(self, data: bytes, headers: Mapping[str, str]) -> AsyncGenerator[Head | bytes]:
         body = decode(data)
         thread, reader = body.pop("thread", None), Reader()
         if thread and thread["type"] == "continue":

@@ -1,7 +1,5 @@
 """Runs one adapter on one workload inside the adapter's venv. Started by `speed.py`."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 import json

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ AGENT = 'from goppi import Agent\nagent = Agent(api_key="dummy", base_url="http:
 # For each extra: a program that needs it and ends by itself.
 USES = {
     "sdk": "import goppi.claude.transports.sdk",
-    "mcp": "from goppi.toolsets import MCP; MCP(command=['true']); import goppi.toolsets.mcp_connection",
+    "mcp": "from goppi.toolsets import MCP; MCP(command=['true']); import goppi.toolsets.mcp.connection",
     "otel": "from goppi.otel import OpenTelemetry; OpenTelemetry()",
     "serve": "from a import agent; from goppi.service import create_app; create_app([agent]).openapi()",
     "cluster": "import goppi.store.postgres; from goppi.cluster import TemporalScheduler",
@@ -86,26 +85,14 @@ def run(*command, cwd, offline=False, fails=False):
     return done.stdout + done.stderr
 
 
-def python_of(version, folder):
-    """One that is installed, or else conda-forge's."""
-    found = subprocess.run([*UV, "python", "find", "--no-project", "--system", version], capture_output=True, text=True)
-    if not found.returncode:
-        return found.stdout.strip()
-    if not shutil.which("micromamba"):
-        sys.exit(f"Python {version} is missing, and micromamba is not here to install it.")
-    prefix, channel = folder / f"python{version}", ["--override-channels", "--channel", "conda-forge"]
-    run("micromamba", "create", "--yes", "--prefix", prefix, *channel, f"python={version}", cwd=folder)
-    return prefix / "bin/python"
-
-
-def installed(folder, python, *what, pip=False):
+def installed(folder, *what, pip=False):
     """A new folder with a virtual environment that has just this. Returns its programs' folder."""
     venv = Path(tempfile.mkdtemp(dir=folder))
     if pip:
-        run(python, "-m", "venv", venv, cwd=folder)
+        run(sys.executable, "-m", "venv", venv, cwd=folder)
         run(venv / "bin/pip", "install", "--quiet", *what, cwd=folder)
     else:
-        run(*UV, "venv", "--python", python, venv, cwd=folder)
+        run(*UV, "venv", "--python", sys.executable, venv, cwd=folder)
         run(*UV, "pip", "install", "--python", venv, *what, cwd=folder)
     return venv / "bin"
 
@@ -114,7 +101,7 @@ def check_clouds(folder, wheel, sdk_alone):
     for extra in CLOUDS:
         said = run(sdk_alone / "python", "-c", CLOUD, extra, cwd=folder, offline=True, fails=True)
         assert f"pip install 'goppi[{extra}]'" in said, said
-        alone = installed(folder, sys.executable, f"{wheel}[{extra}]")
+        alone = installed(folder, f"{wheel}[{extra}]")
         run(alone / "python", "-c", CLOUD, extra, cwd=folder, offline=True)
         print(f"ok: the extra {extra} alone gets a reply from a mock, and is named where it is missing")
 
@@ -123,16 +110,14 @@ def main(folder):
     run(*UV, "build", "--out-dir", folder, ROOT, cwd=folder)  # The wheel is built from the source archive.
     (wheel,) = folder.glob("*.whl")
     (folder / "a.py").write_text(AGENT, encoding="utf-8")
-    pythons = {version: python_of(version, folder) for version in ("3.11", "3.13")}
-    for version, python in pythons.items():
-        for source in (wheel, f"git+{ROOT.as_uri()}"):
-            core = installed(folder, python, source, pip=True)
-            run(core / "goppi", "demo", cwd=folder, offline=True)
-            print(f"ok: the demo on Python {version}, from {'the wheel' if source is wheel else 'git'}")
+    for source in (wheel, f"git+{ROOT.as_uri()}"):
+        core = installed(folder, source, pip=True)
+        run(core / "goppi", "demo", cwd=folder, offline=True)
+        print(f"ok: the demo, from {'the wheel' if source is wheel else 'git'}")
 
-    core, extras = installed(folder, sys.executable, wheel), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    core, extras = installed(folder, wheel), tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert {*USES, *CLOUDS} == extras["project"]["optional-dependencies"].keys() - {"dev"}
-    alone = {extra: installed(folder, sys.executable, f"{wheel}[{extra}]") for extra in USES}
+    alone = {extra: installed(folder, f"{wheel}[{extra}]") for extra in USES}
     for extra, program in USES.items():
         assert f"goppi[{extra}]" in run(core / "python", "-c", program, cwd=folder, offline=True, fails=True), extra
         run(alone[extra] / "python", "-c", program, cwd=folder, offline=True)
@@ -148,18 +133,14 @@ def main(folder):
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", core / "python", "typed.py", cwd=folder)
     print("ok: a user's program type-checks")
 
-    # The tests themselves, with each of goppi's own dependencies at its lower bound, and then on the newer Python.
+    # The tests themselves, with each of goppi's own dependencies at its lower bound.
     tests = [ROOT / "tests", "-n", "2", "-q", "-m", "not long", "-p", "no:cacheprovider"]
-    lowest = installed(
-        folder, pythons["3.11"], "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join([*USES, *CLOUDS])}]"
-    )
+    lowest = installed(folder, "--resolution", "lowest-direct", "--editable", f"{ROOT}[{','.join([*USES, *CLOUDS])}]")
     (folder / "lowest.txt").write_text(
         run(*UV, "pip", "freeze", "--quiet", "--exclude-editable", "--python", lowest.parent, cwd=folder)
     )
     run(*UV, "pip", "install", "--python", lowest.parent, "-c", "lowest.txt", "--editable", f"{ROOT}[dev]", cwd=folder)
     print("ok: at the lower bounds,", run(lowest / "pytest", *tests, cwd=ROOT).splitlines()[-1])
-    newer = installed(folder, pythons["3.13"], "--editable", f"{ROOT}[dev]", "-c", ROOT / "constraints.txt")
-    print("ok: on Python 3.13,", run(newer / "pytest", *tests, cwd=ROOT).splitlines()[-1])
 
 
 if __name__ == "__main__":

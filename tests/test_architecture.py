@@ -42,7 +42,7 @@ def test_a_run_passes_the_named_steps_in_their_order(scripted, desk):
 def test_every_phase_of_a_call_is_explained():
     section = PAGE.partition("### A call")[2].partition("###")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| `(?!phase)[^|]*", section, re.MULTILINE)))
-    assert sorted(listed) == sorted(get_args(Phase))
+    assert sorted(listed) == sorted(get_args(Phase.__value__))
 
 
 def test_only_the_agent_itself_uses_its_private_attributes():

@@ -4,9 +4,7 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypedDict, Unpack
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from goppi.claude.errors import Retries
 from goppi.claude.models import DEFAULT_MODEL, Effort
@@ -36,8 +34,7 @@ from goppi.tools.content import Document, Image
 from goppi.tools.prompt import prompt_blocks
 from goppi.tools.tool import Tool
 
-Output = TypeVar("Output", default=str)
-Prompt: TypeAlias = str | Sequence[str | Json | Image | Document]
+type Prompt = str | Sequence[str | Json | Image | Document]
 
 
 class RunOptions(TypedDict, total=False):
@@ -58,7 +55,7 @@ class MapOptions(TypedDict, total=False):
     owner: str | None
 
 
-class Agent(Generic[Output]):
+class Agent[Output = str]:
     """A model, its instructions and its tools. One agent serves any number of runs at once.
 
     Its options are fixed; `replace` gives an agent with other ones. See docs/reference.md for the options.
@@ -210,7 +207,7 @@ class Agent(Generic[Output]):
         job = replace(job, shared=_with_owner_and_trial_ids(job.shared, group))
         return await job.run(engine, group, shared.get("deps"))
 
-    def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+    def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event]:
         return sync.aiterate(lambda on_event: self.arun(prompt, on_event=on_event, **options))
 
     def run(self, prompt: Prompt, *, on_event: OnEvent | None = None, **options: Unpack[RunOptions]) -> Run[Output]:
@@ -412,7 +409,7 @@ def _start_options(prompt: Prompt, options: RunOptions) -> StartOptions:
     )
 
 
-def _raise_if_stopped_or_failed(run: Run[Output]) -> Run[Output]:
+def _raise_if_stopped_or_failed[Output](run: Run[Output]) -> Run[Output]:
     if run.status in ("stopped", "failed"):
         raise RunError(run)
     return run

@@ -74,7 +74,7 @@ def gateway(model, seen, *, hold_open=False, tamper=bytes):
                         await response.write(tamper(_aws_body(response.status, part) if aws else part))
             if hold_open:
                 await asyncio.Event().wait()
-        except (Disconnect, ConnectionError):
+        except Disconnect, ConnectionError:
             if request.transport:
                 request.transport.close()
         return response

@@ -32,7 +32,7 @@ def outage_or_nothing(request):
     """As for a real client, a lost connection or a 503 means "try again". Anything else fails the test."""
     try:
         return request()
-    except (OSError, http.client.HTTPException):
+    except OSError, http.client.HTTPException:
         return None
     except Refused as refusal:
         if refusal.args[0] != 503:

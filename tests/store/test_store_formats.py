@@ -39,7 +39,7 @@ def store(request):
 def test_the_newest_journal_has_every_type_of_entry():
     store = restore(len(schema.MIGRATIONS))
     assert {type(entry) for run in store.runs(children=True) for entry in store.load(run.id).entries} == set(
-        get_args(Entry)
+        get_args(Entry.__value__)
     )
 
 

@@ -63,7 +63,7 @@ class User(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     name: Mapped[str]
     password: Mapped[str | None] = mapped_column(deferred=True)
-    orders: Mapped[list["Order"]] = relationship(back_populates="user")
+    orders: Mapped[list[Order]] = relationship(back_populates="user")
 
 
 class Order(Base):

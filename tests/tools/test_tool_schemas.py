@@ -32,7 +32,7 @@ class Address(TypedDict):
 
 
 class Folder(TypedDict):
-    children: "list[Folder]"
+    children: list[Folder]
 
 
 class Order(BaseModel):
@@ -41,7 +41,7 @@ class Order(BaseModel):
 
 
 class Tree(BaseModel):
-    children: list["Tree"] = []
+    children: list[Tree] = []
 
 
 def taking(hint):
@@ -156,7 +156,7 @@ def test_postponed_annotations_change_nothing(use):
 
 
 class Unfinished(BaseModel):
-    part: "Missing"  # noqa: F821
+    part: Missing  # noqa: F821
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ class Address(TypedDict):
 
 
 class Tree(BaseModel):
-    children: list["Tree"]
+    children: list[Tree]
 
 
 class Mood(enum.Enum):

@@ -19,7 +19,9 @@ def listed(response):
 
 def test_an_empty_store_has_pages_that_say_so(client):
     said = [text_of(client.get(page)) for page in ("/", "/inbox", "/spend", "/evals")]
-    assert all(map(str.__contains__, said, ["No runs yet", "No call waits", "Nothing was spent", "No evals yet"]))
+    assert all(
+        map(str.__contains__, said, ["No runs yet", "No call waits", "Nothing was spent", "No evals yet"], strict=True)
+    )
 
 
 def test_runs_are_filtered_searched_and_paged(shop, client):

@@ -66,7 +66,7 @@ class Retries:
         if not (self.seconds >= 0 and self.first_delay > 0 and self.stall > 0 and self.longest > 0):
             raise SetupError(f"{self}: seconds may not be negative, and the others must be above zero")
 
-    def delay(self, failure: "Failure", attempts: int, elapsed: float) -> float | None:
+    def delay(self, failure: Failure, attempts: int, elapsed: float) -> float | None:
         """How long to wait after `attempts` failures in `elapsed` seconds. None means to give up."""
         # One stall can last longer than `seconds`, so a few attempts are always made.
         is_out_of_time = not self.seconds or (elapsed >= self.seconds and attempts >= _FEWEST_ATTEMPTS)
@@ -76,7 +76,7 @@ class Retries:
         backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), longest) * random.uniform(0.5, 1)
         return max(backoff, failure.retry_after + backoff / 4)
 
-    def shared_delay(self, failure: "Failure") -> float:
+    def shared_delay(self, failure: Failure) -> float:
         """How long every request to the same model should wait.
 
         This delay does not double, because a long queue would then still be waiting hours after an outage.
@@ -221,6 +221,6 @@ def _retry_after(headers: Mapping[str, str]) -> float:
             seconds = parsedate_to_datetime(value).timestamp() - time.time()
         else:
             seconds = float(value)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return 0
     return max(0, seconds) if math.isfinite(seconds) else 0

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from goppi.core.entries import PlatformName
 
-Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
+type Effort = Literal["low", "medium", "high", "xhigh", "max"]
 DEFAULT_MODEL = "claude-sonnet-5-6"
 CURRENT_MODELS = ("claude-opus-5-6", DEFAULT_MODEL, "claude-haiku-5-5")
 EFFORTS: tuple[Effort, ...] = ("low", "medium", "high", "xhigh", "max")

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, structs
+lazy from genai_prices.data_snapshot import get_snapshot  # This import takes 0.1 s, so it waits until a run needs it.
 
 from goppi.claude.models import is_claude, lookup, plain_id
 from goppi.core.entries import Split, Usage
@@ -79,7 +80,7 @@ class Tariff:
                 return rates
         raise AssertionError("no tier")
 
-    def times(self, factor: float) -> "Tariff":
+    def times(self, factor: float) -> Tariff:
         """This tariff with every token's rate multiplied by `factor`. The fee for a search stays the same."""
         tiers = []
         for start, rates in self.tiers:
@@ -90,8 +91,6 @@ class Tariff:
 
 @lru_cache(maxsize=256)
 def _listed(model_id: str, day: int, fast: bool, regional: bool = False) -> Tariff | None:
-    from genai_prices.data_snapshot import get_snapshot  # This import takes 0.1 s, so it waits until a run needs it.
-
     providers = {provider.id: provider for provider in get_snapshot().providers}
     name = plain_id(model_id)
     model = None
@@ -124,8 +123,6 @@ def _rate_from(price: Any, start: int) -> float | None:
 @lru_cache(maxsize=4)
 def _most_expensive(day: int, fast: bool) -> Tariff:
     """The tariff for a model that is not listed, so that a cap still limits what it can cost."""
-    from genai_prices.data_snapshot import get_snapshot
-
     models = get_snapshot().find_provider(None, "anthropic", None).models
     tariffs = filter(None, (_listed(model.id, day, fast) for model in models))
     highest = max((tariff.tiers[0][1] for tariff in tariffs), key=lambda rates: rates.output)

@@ -94,7 +94,7 @@ class RateLimit:
         try:
             per_minute = int(headers[self._limit_header])
             remaining = int(headers[self._remaining_header])
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             return None
         return Reading(per_minute, max(0, min(remaining, per_minute))) if 0 < per_minute < 2**53 else None
 
@@ -162,7 +162,7 @@ class _RecentRatio:
 class Permit:
     """Permission to send one request. Send it inside `with permit:`, so that real counts replace the estimates."""
 
-    def __init__(self, pacer: "Pacer", reader: Reader, input_tokens: int) -> None:
+    def __init__(self, pacer: Pacer, reader: Reader, input_tokens: int) -> None:
         self._pacer = pacer
         self.reader = reader
         self.input_tokens = input_tokens

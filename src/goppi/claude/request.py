@@ -75,7 +75,7 @@ class Template:
             triggers=compaction.triggers(self.model.window, setup.max_tokens, tiers, setup.compact_at),
         )
 
-    def without(self, unwanted: frozenset[Extra]) -> "Template":
+    def without(self, unwanted: frozenset[Extra]) -> Template:
         if not unwanted:
             return self
         if unwanted not in self._reduced:

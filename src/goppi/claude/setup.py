@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from goppi.claude.models import EFFORTS, Effort, Model, lookup
 from goppi.core.entries import Setup
@@ -11,7 +11,7 @@ from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode, encode, well_formed
 
 log = logging.getLogger("goppi")
-Cache: TypeAlias = bool | Literal["1h"]
+type Cache = bool | Literal["1h"]
 DEFAULT_MAX_TOKENS = 32_000
 MAX_MARKERS = 4
 _MIN_THINKING_BUDGET = 1024

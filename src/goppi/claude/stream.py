@@ -109,7 +109,7 @@ class Reader:
         try:
             value = msgspec.json.decode(body, type=dict[str, Any] | list[Any])
             _check_depth(value, body)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except msgspec.DecodeError, ValueError, RecursionError:
             value = {"message": shorten(body[:10_000].decode(errors="replace").strip(), 300) or "no details"}
         if self.status != 200 or isinstance(value, list) or value.get("type") == "error" or value.get("error"):
             raise api_failure(self.status, self.headers, value)
@@ -250,7 +250,7 @@ class Reader:
             source = text.encode()
             arguments = _decode_object(source)
             _check_depth(arguments, source)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except msgspec.DecodeError, ValueError, RecursionError:
             if type(block["id"]) is not str:
                 raise _not_text(block["id"]) from None
             self.malformed[block["id"]] = text
@@ -291,7 +291,7 @@ class _Usage(Struct, gc=False):
     cache_creation: _CacheCreation | None = None
     server_tool_use: _ServerToolUse | None = None
     model: _Name | None = None
-    iterations: "list[_Usage] | None" = None
+    iterations: list[_Usage] | None = None
 
 
 class _Block(Struct, gc=False):

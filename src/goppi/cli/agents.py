@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,9 +30,9 @@ from goppi.core.values import well_formed
 from goppi.runtime.config import only_defining
 from goppi.store.base import Store
 from goppi.store.trees import started_of
-
-if TYPE_CHECKING:
-    from goppi.demo import Demo
+lazy from goppi.demo import Demo
+lazy from goppi.toolsets import Files, Shell
+lazy from goppi.toolsets.folder import HIDDEN
 
 _DEFAULT_SYSTEM = (
     "You answer questions for an engineer at a terminal, in the language of the question. Your tools read the "
@@ -46,7 +46,7 @@ class ChosenAgent:
     agent: Agent[Any]
     earlier_id: str | None  # The whole id of the earlier run. The user may have typed only its start.
     hints: Hints
-    demo: "Demo | None"
+    demo: Demo | None
 
 
 @contextmanager
@@ -97,8 +97,6 @@ def choose_agent(
     with ExitStack() as stack:
         demo = None
         if origin.demo:
-            from goppi.demo import Demo
-
             if not origin.live:
                 environment.remove_custom_headers()
             demo = stack.enter_context(Demo(live=origin.live, base_url=origin.base_url, store=store))
@@ -150,9 +148,6 @@ def _default_agent(folder: Path) -> Agent[Any]:
     if os.name != "posix" or folder == folder.parent:
         warn("The default agent has no tools here. They need Linux or macOS, and a folder other than the root.")
         return Agent(name="goppi")
-    from goppi.toolsets import Files, Shell
-    from goppi.toolsets.folder import HIDDEN
-
     # The dot files of a home folder include shell histories and the logins of other programs.
     contains_home = Path(os.path.expanduser("~")).resolve().is_relative_to(folder)
     hidden = [*HIDDEN, ".*"] if contains_home else HIDDEN

@@ -11,8 +11,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+lazy from dotenv.parser import parse_stream
+lazy from dotenv.variables import parse_variables
+
 from goppi.cli.terminal import warn
 from goppi.core.errors import SetupError
+lazy from goppi.claude.headers import environment_headers
 
 _FILE = ".env"
 _SETTINGS = re.compile(r"(ANTHROPIC_|GOPPI_|OTEL_|PG)\w+|(?i:(https?|all|no)_proxy)")
@@ -72,14 +76,11 @@ def check_server() -> None:
                 "This folder's .env sets ANTHROPIC_BASE_URL, and your own key or headers would be sent there. "
                 "Choose the server yourself, with --base-url or with that variable in your shell."
             )
-    if _HEADERS in _from_file:
-        from goppi.claude.headers import environment_headers
-
-        if names := _ROUTING_HEADERS & environment_headers().keys():
-            raise SetupError(
-                f"This folder's .env sets the header {min(names)}, which could send your prompts to an account "
-                f"that is not yours. If you want that, set {_HEADERS} in your shell."
-            )
+    if _HEADERS in _from_file and (names := _ROUTING_HEADERS & environment_headers().keys()):
+        raise SetupError(
+            f"This folder's .env sets the header {min(names)}, which could send your prompts to an account "
+            f"that is not yours. If you want that, set {_HEADERS} in your shell."
+        )
 
 
 def remove_custom_headers() -> None:
@@ -88,8 +89,6 @@ def remove_custom_headers() -> None:
 
 
 def _read() -> list[_Line]:
-    from dotenv.parser import parse_stream
-
     if os.path.getsize(_FILE) > _MAX_BYTES:
         raise SetupError(".env is over the limit of 1 MB.")
     lines = []
@@ -108,8 +107,6 @@ def _expand(
 
     dotenv's own expansion has no size limit, so thirty lines that each double the one before would fill the memory.
     """
-    from dotenv.variables import parse_variables
-
     values: dict[str, str | None] = {}
     known = ChainMap[str, str | None](dict(overrides or {}), values, dict(defaults or {}))
     size = 0

@@ -16,6 +16,7 @@ from goppi.core.run import Call, Run, advice, can_be_resumed, resume_command
 from goppi.store.base import RunRow, Store, Stored
 from goppi.store.locations import without_password
 from goppi.text.display import counted, dollars
+lazy from goppi.reports.tree import Lineage
 
 RUN_COLUMNS = ["agent", "status", "turns", "cost", "prompt"]
 _MAX_PENDING = 20
@@ -139,8 +140,6 @@ def how_to_continue(store: Store, stored: Stored, location: str | None) -> str:
 
     A subagent continues when its parent does. A map or a workflow continues when its code is run again.
     """
-    from goppi.reports.tree import Lineage
-
     lineage = Lineage(store)
     state = lineage.continued_by(stored.state())
     started = state.started

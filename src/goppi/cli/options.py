@@ -3,14 +3,13 @@
 import os
 import re
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from goppi.core.errors import SetupError
-
-if TYPE_CHECKING:
-    from goppi.store.base import Store
+lazy from goppi.store.base import Store
+lazy from goppi.store.locations import open_store
 
 RunId = Annotated[str, typer.Argument(metavar="ID", help="The id of a run. Its first characters are enough.")]
 RunIdOrAll = Annotated[
@@ -34,9 +33,7 @@ AgentName = Annotated[str | None, typer.Option("--agent", help="Use only the run
 _SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
-def existing_store(location: str | os.PathLike[str] | None) -> "Store":
-    from goppi.store.locations import open_store
-
+def existing_store(location: str | os.PathLike[str] | None) -> Store:
     return open_store(location, create=False)
 
 

@@ -7,24 +7,25 @@ A new field needs a default. Any other change needs a migration. The stored name
 stored name of a field is its own unless `field(name=...)` gives another.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
 
 from goppi.core.values import Content, Effect, Json
 
-Status: TypeAlias = Literal["running", "waiting", "done", "stopped", "failed"]
+# This is not a `type` statement, because that would add a named schema to the service's OpenAPI document.
+Status = Literal["running", "waiting", "done", "stopped", "failed"]
 # A map or a workflow is a run that asks no model and only has children.
-Kind: TypeAlias = Literal["agent", "map", "workflow"]
-Need: TypeAlias = Literal["approval", "settlement"]
+type Kind = Literal["agent", "map", "workflow"]
+type Need = Literal["approval", "settlement"]
 # With "ok" and "error" the tool ran. With "unknown" it began and may have taken effect. With the others it did not run.
-Outcome: TypeAlias = Literal["ok", "error", "unknown", "invalid", "held", "denied", "skipped"]
+type Outcome = Literal["ok", "error", "unknown", "invalid", "held", "denied", "skipped"]
 # What a reply means for the run. A reply of the first four kinds enters the history, and the others are dropped.
-Verdict: TypeAlias = Literal["calls", "answer", "cut_text", "paused", "cut", "empty", "off_schema", "halt"]
-PlatformName: TypeAlias = Literal["claude", "bedrock", "vertex", "foundry"]
+type Verdict = Literal["calls", "answer", "cut_text", "paused", "cut", "empty", "off_schema", "halt"]
+type PlatformName = Literal["claude", "bedrock", "vertex", "foundry"]
 # Things that goppi adds to a request without being asked. A request also works without them.
-Extra: TypeAlias = Literal["diagnostics", "strict", "format", "deferred_tools", "one_hour", "cache", "container"]
+type Extra = Literal["diagnostics", "strict", "format", "deferred_tools", "one_hour", "cache", "container"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -37,7 +38,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     cache_write_1h: int = 0
     web_searches: int = 0
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         return Usage(
             input=self.input + other.input,
             output=self.output + other.output,
@@ -47,7 +48,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             web_searches=self.web_searches + other.web_searches,
         )
 
-    def __sub__(self, other: "Usage") -> "Usage":
+    def __sub__(self, other: Usage) -> Usage:
         return self + Usage(**{name: -count for name, count in msgspec.structs.asdict(other).items()})
 
     @property
@@ -350,9 +351,9 @@ class StepFinished(_Entry, frozen=True, kw_only=True, tag="stepped"):
 
 
 # Each request has two entries: one before it is sent, and one for how it ended.
-RequestStart: TypeAlias = Asked | Renewing
-RequestEnd: TypeAlias = Replied | Compacted | Renewed | RequestFailed
-Entry: TypeAlias = (
+RequestStart = Asked | Renewing
+RequestEnd = Replied | Compacted | Renewed | RequestFailed
+type Entry = (
     Started | Resumed | Cancelled | Ended
     | RequestStart | RequestEnd | CacheMissed | SetupChanged | Repaired
     | Parked | Decided | Intended | Returned | CallFinished

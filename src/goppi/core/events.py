@@ -4,7 +4,7 @@ The library's stream, the service's stream, traces, spans and replays all read a
 Only a live run can tell what no entry has: pieces of text, when a tool starts, and that a failed request is retried.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -102,7 +102,8 @@ class End(Struct, frozen=True, kw_only=True):
     type: Literal["end"] = "end"
 
 
-Event: TypeAlias = Start | Text | Thinking | Retry | TurnEnd | Compaction | ToolCall | ToolResult | End
+# This is a plain union and not a `type` statement, so that users can give it to `isinstance`.
+Event = Start | Text | Thinking | Retry | TurnEnd | Compaction | ToolCall | ToolResult | End
 
 
 # The events that only goppi's own readers get.
@@ -130,7 +131,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     type: Literal["decision"] = "decision"
 
 
-JournalEvent: TypeAlias = Start | Retry | TurnEnd | Compaction | ToolCall | ToolResult | RequestEnd | Decision
+type JournalEvent = Start | Retry | TurnEnd | Compaction | ToolCall | ToolResult | RequestEnd | Decision
 
 # If a request follows a reply with one of these verdicts, the new reply takes the place of that one.
 _RETRY_REASONS: dict[e.Verdict, str] = {
@@ -155,7 +156,7 @@ class EventReader:
         self._is_at_turn_limit = False  # The last request for a turn asked only for a summary of the work.
 
     @classmethod
-    def after(cls, state: State) -> "EventReader":
+    def after(cls, state: State) -> EventReader:
         """A reader for the entries that will follow those in `state`."""
         reader = cls(state.started.run_id)
         reader.model = state.model

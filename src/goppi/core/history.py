@@ -75,7 +75,7 @@ class History:
         messages: list[Json] = decode(b"".join([b"[", *self.parts(), b"]"]))
         return messages
 
-    def without(self, unwanted: Callable[[Json], bool]) -> "History":
+    def without(self, unwanted: Callable[[Json], bool]) -> History:
         return History(
             message | {"content": [block for block in message["content"] if not unwanted(block)]}
             for message in self.messages()

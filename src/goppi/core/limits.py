@@ -6,7 +6,7 @@ from typing import Any
 from goppi.core.errors import SetupError
 
 MIN_TASK_BUDGET = 20_000
-_NOT_GIVEN: Any = object()
+_NOT_GIVEN: Any = sentinel("NOT_GIVEN")
 _DEFAULTS = {"turns": 25, "usd": 5.0, "seconds": None, "tokens": None}
 
 
@@ -49,7 +49,7 @@ class Limits:
         """The limits that were named, so that `resume(limits=Limits(usd=9))` leaves the other three alone."""
         return dict(self._given)
 
-    def updated(self, changes: dict[str, Any]) -> "Limits":
+    def updated(self, changes: dict[str, Any]) -> Limits:
         return Limits(**self._given | changes)
 
     def to_dict(self) -> dict[str, Any]:

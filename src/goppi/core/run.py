@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -27,11 +27,10 @@ from goppi.core.errors import GoppiError, SetupError
 from goppi.core.limits import Limits
 from goppi.core.values import Content, Effect, Json, describe
 
-Output = TypeVar("Output")
 MAX_ID_LENGTH = 200
 # How far a call has come. "decided" means that a person has denied or settled it, and "delegated" that a subagent's
 # run works on it.
-Phase: TypeAlias = Literal[
+type Phase = Literal[
     "new", "awaiting_approval", "approved", "started", "awaiting_settlement", "decided", "delegated", "finished"
 ]
 
@@ -87,7 +86,7 @@ class Turn(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Generic[Output]):
+class Run[Output]:
     """A snapshot of a run. `reason` is one word for code, and `detail` a sentence for people.
 
     `cost`, `usage` and `pending` include those of its children.
@@ -190,7 +189,7 @@ def advice(run: Run[Any]) -> str:
     return f"{alone}."
 
 
-def isolated(run: Run[Output]) -> Run[Output]:
+def isolated[Output](run: Run[Output]) -> Run[Output]:
     """A copy for a hook or a listener, so that nothing that it does can change the run itself."""
     return replace(
         run,

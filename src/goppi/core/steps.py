@@ -46,7 +46,7 @@ WAITING = Finish("waiting")
 CUT_OFF = Finish(INTERRUPTED.status, INTERRUPTED.reason, INTERRUPTED.detail)
 TOO_LONG = Finish("stopped", "context_window", "the conversation is too long for the model, even with compaction.")
 # It says what is wrong with the text of a structured answer, or gives None.
-CheckOutput = Callable[[str], str | None]
+type CheckOutput = Callable[[str], str | None]
 
 
 def next_step(

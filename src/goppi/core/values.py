@@ -1,13 +1,13 @@
 """JSON values and content blocks, as the API and the journal hold them."""
 
 from hashlib import blake2b
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 
-Json: TypeAlias = dict[str, Any]
-Content: TypeAlias = str | list[Json]
-Effect: TypeAlias = Literal["read", "write", "irreversible"]
+type Json = dict[str, Any]
+type Content = str | list[Json]
+type Effect = Literal["read", "write", "irreversible"]
 
 DAY = 86_400  # Seconds.
 ONLY_AMONG_THEIR_KIND = ("search_result", "tool_reference")  # In a result, the API refuses any other block beside them.

@@ -81,7 +81,7 @@ def load_suite(location: str | os.PathLike[str]) -> list[Case]:
     fields = cases_by_name(read_text(path), path)
     if not fields:
         raise error_at(path, 1, "there are no cases; each needs a name, a prompt and expect")
-    check_files = CheckFiles()
+    check_files: CheckFiles = {}
     return [_read_case(name, field, check_files) for name, field in fields.items()]
 
 

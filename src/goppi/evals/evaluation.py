@@ -34,8 +34,8 @@ from goppi.store.locations import MEMORY, open_store
 from goppi.text import files
 
 _MAX_REPEAT = 1_000
-Location = str | os.PathLike[str]
-Trials = dict[str, dict[str, list[Trial]]]  # The keys are the label of a setting, and then the name of a case.
+type Location = str | os.PathLike[str]
+type Trials = dict[str, dict[str, list[Trial]]]  # The keys are the label of a setting, and then the name of a case.
 
 
 @dataclass(frozen=True, kw_only=True)

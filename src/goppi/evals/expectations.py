@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+lazy from pydantic_core import to_json
+
 from goppi.core.run import Call, Run
 from goppi.core.values import Json, decode, encode, well_formed
 from goppi.evals.report import MEASURE_NAMES, Measure, Measures, format_measure, short_json
@@ -28,7 +30,7 @@ _ANSWER_KEYS = ("contains", "not_contains", "equals", "regex", "output")
 _CALL_KEYS = ("calls", "not_calls", "order")
 _KEYS = (*_ANSWER_KEYS, *_CALL_KEYS, *_LIMIT_KEYS, "check", "rubric", "status")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
-CheckFiles = dict[Path, dict[str, Any]]  # The globals of each file of checks, so that a suite runs each file once.
+type CheckFiles = dict[Path, dict[str, Any]]  # The globals of each file of checks, so that a suite runs each file once.
 
 
 # Patterns for values and calls. Stubs and approvals use them too.
@@ -41,7 +43,7 @@ def matches(wanted: Any, found: Any) -> bool:
             return False
         return all(key in found and matches(item, found[key]) for key, item in wanted.items())
     if isinstance(wanted, list):
-        return isinstance(found, list) and len(wanted) == len(found) and all(map(matches, wanted, found))
+        return isinstance(found, list) and len(wanted) == len(found) and all(map(matches, wanted, found, strict=True))
     if isinstance(found, str):
         return normalized(wanted) == normalized(found)
     meaning = wanted.meaning() if isinstance(wanted, Bare) else wanted
@@ -68,7 +70,7 @@ class CallPattern:
     source: Field
 
     @classmethod
-    def read(cls, field: Field, what: str, optional: Collection[str] = ()) -> "tuple[CallPattern, dict[str, Field]]":
+    def read(cls, field: Field, what: str, optional: Collection[str] = ()) -> tuple[CallPattern, dict[str, Field]]:
         """Read a tool's name, or a mapping with `tool` and `with`. The mapping is returned too, for its other keys."""
         keys = {"tool": field} if isinstance(field.value, str) else field.keys(what, ["tool"], ["with", *optional])
         given = keys["with"].mapping() if "with" in keys else {}
@@ -146,7 +148,7 @@ class Expect:
     rubric: str | None = None
 
     @classmethod
-    def read(cls, source: Field, check_files: CheckFiles) -> "Expect":
+    def read(cls, source: Field, check_files: CheckFiles) -> Expect:
         if not (keys := source.keys("expect", (), _KEYS)):
             raise source.error(f"expect is empty; its keys are {', '.join(_KEYS)}")
         expect = cls()
@@ -271,19 +273,17 @@ def _without_json_escapes(answer: str) -> str:
     """In JSON, a model may write Hangul as escapes, and then `not_contains` would never find it."""
     try:
         decode(answer)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return answer
     return _JSON_STRING.sub(lambda string: encode(decode(string[0])).decode(), answer)
 
 
 def _output_as_json(run: Run[Any]) -> Any:
-    from pydantic_core import to_json
-
     output = run.output if run.status == "done" else run.partial_text
     try:
         # An agent without `output=` gives text, which may be JSON.
         return decode(output if isinstance(output, str) else to_json(output))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return output
 
 

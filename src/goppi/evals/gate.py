@@ -70,7 +70,7 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return PassRate(self.passes, self.trials)
 
     @classmethod
-    def of(cls, trials: list[Trial]) -> "Figures":
+    def of(cls, trials: list[Trial]) -> Figures:
         """If any trial passed, only those are measured. One that fails early says nothing of what an answer costs."""
         passed = [trial for trial in trials if not trial.failures]
         rows = [trial.measures for trial in passed or trials if trial.measures]
@@ -83,7 +83,7 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-Baseline = dict[str, Figures]  # The keys are the names of the cases.
+type Baseline = dict[str, Figures]  # The keys are the names of the cases.
 
 
 def load_baseline(path: Path) -> Baseline:

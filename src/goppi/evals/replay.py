@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ _LINE_LENGTH = 160
 _ABSENT: Any = object()
 
 # Maps the id of each inner run to the id of the call that started it, or to None if no call did.
-InnerRuns: TypeAlias = dict[str, str | None]
+type InnerRuns = dict[str, str | None]
 # The id of the call whose tool or `after_tool` hook is running. A replay skips both, and the runs that they start.
 current_call: ContextVar[str | None] = ContextVar("goppi_eval_call", default=None)
 
@@ -418,7 +418,7 @@ def _readable_diff(old: Any, new: Any) -> list[str]:
         texts = [old, new]
     else:
         texts = ["(nothing)" if value is _ABSENT else pretty(value) for value in (old, new)]
-    equal_characters = sum(1 for _ in takewhile(bool, map(str.__eq__, *texts)))
+    equal_characters = sum(1 for _ in takewhile(bool, map(str.__eq__, *texts, strict=False)))
     line_start = texts[0].rfind("\n", 0, equal_characters) + 1
     shown_from = equal_characters - _LINE_LENGTH // 2
     if shown_from > line_start:  # The difference is far into a long line.

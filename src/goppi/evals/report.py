@@ -5,7 +5,7 @@ An eval is stored as a workflow. The trials are its children, and the report is 
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 from xml.etree import ElementTree
 
 import msgspec
@@ -23,10 +23,10 @@ _MAX_JSON_LENGTH = 200
 # XML does not allow these characters, not even as character references.
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
-Measure: TypeAlias = Literal["turns", "tool_calls", "tokens", "cost"]
+type Measure = Literal["turns", "tool_calls", "tokens", "cost"]
 MEASURE_NAMES: dict[Measure, str] = {"turns": "turns", "tool_calls": "tool calls", "tokens": "tokens", "cost": "cost"}
 # Measures include subagents. `cost` is in US dollars and assumes a cold cache, so earlier runs do not change it.
-Measures: TypeAlias = dict[Measure, float]
+type Measures = dict[Measure, float]
 
 
 class Grade(Struct, frozen=True, kw_only=True):

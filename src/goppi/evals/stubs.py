@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.run import Call, Run
@@ -25,7 +25,6 @@ from goppi.runtime.trial import TrialGuard
 from goppi.tools.context import Context, ToolError
 from goppi.tools.tool import Tool
 
-Item = TypeVar("Item", Stub, Approval)
 _PLACEHOLDER = StubResult("Done.")
 _REFUSAL = StubResult("Not run: this call is not available.", is_error=True, recorded=True)
 
@@ -74,7 +73,7 @@ class Stubs:
     def approval(self, call: Call) -> Approval | None:
         return self._choose(self._case.approvals, call)
 
-    def _choose(self, items: list[Item], call: Call) -> Item | None:
+    def _choose[Item: (Stub, Approval)](self, items: list[Item], call: Call) -> Item | None:
         """The first unused item that matches the call. When all have been used, the last one is used again."""
         if not (matching := [item for item in items if item.call.matches(call)]):
             return None

@@ -43,7 +43,7 @@ class Bare(str):
 class Field:
     """One value in a file. Each method that reads it raises a `SetupError` that names the file and the line."""
 
-    value: "str | list[Field] | dict[str, Field]"
+    value: str | list[Field] | dict[str, Field]
     file: Path
     line: int
     name: str = "the value"  # Errors call it this. It is usually the value's key.
@@ -58,7 +58,7 @@ class Field:
     def is_null(self) -> bool:
         return isinstance(self.value, Bare) and self.value in ("", "null", "~")
 
-    def not_null(self) -> "Field":
+    def not_null(self) -> Field:
         if self.is_null:
             raise self.error(f"{self.name} is empty")
         return self
@@ -91,19 +91,19 @@ class Field:
             raise self.error(f"{self.name} must be {kind}, not {self.value!r:.60}")
         return number
 
-    def items(self) -> "list[Field]":
+    def items(self) -> list[Field]:
         """A value that is not a list counts as a list of one item."""
         if self.is_null or self.value == []:
             raise self.error(f"{self.name} is empty")
         return self.value if isinstance(self.value, list) else [self]
 
-    def mapping(self) -> "dict[str, Field]":
+    def mapping(self) -> dict[str, Field]:
         self.not_null()
         if not isinstance(self.value, dict):
             raise self.error(f"{self.name} must have keys and values")
         return self.value
 
-    def keys(self, what: str, required: Collection[str], optional: Collection[str] = ()) -> "dict[str, Field]":
+    def keys(self, what: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Field]:
         """A mapping that has all the `required` keys and no unknown one. Errors call it `what`."""
         known = [*required, *optional]
         if not isinstance(self.value, dict):

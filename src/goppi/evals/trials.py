@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from goppi.agent import Agent, config_of
 from goppi.claude.prices import Pricer, Rates
@@ -30,7 +30,7 @@ from goppi.tools.context import evaluating
 
 _ANSWER_LENGTH = 500
 _DECIDED_BY = "goppi eval"
-RunsById: TypeAlias = dict[str, Run[Any]]  # It includes all the descendants of each run.
+type RunsById = dict[str, Run[Any]]  # It includes all the descendants of each run.
 
 
 class TrialRunner:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,7 +20,7 @@ from goppi.text.search_terms import HUMPS
 from goppi.tools.strict import NotStrict, strict_schema
 from goppi.tools.tool import Tool
 
-Level: TypeAlias = Literal["warning", "note"]
+type Level = Literal["warning", "note"]
 # A note may be worth knowing, but often nothing can be done about it.
 RULES: dict[str, Level] = {
     "when-to-call": "warning",
@@ -36,7 +36,7 @@ RULES: dict[str, Level] = {
     "not-strict": "note",
     "short-prefix": "note",
 }
-_Problem: TypeAlias = tuple[str, str]  # A rule and a message.
+type _Problem = tuple[str, str]  # A rule and a message.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Subject:
     pricer: Pricer
     limits: Limits
     tools: Mapping[str, Tool[..., Any]]  # The tools that goppi adds are left out.
-    subagents: "Mapping[str, Subject]"  # By the name of their tool.
+    subagents: Mapping[str, Subject]  # By the name of their tool.
 
 
 class Finding(Struct, frozen=True, kw_only=True):

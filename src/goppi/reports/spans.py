@@ -30,9 +30,9 @@ class Span:
     attributes: Json  # An attribute whose value is None is not sent.
     content: Json = field(default_factory=dict)  # The attributes that hold what users, the model or tools wrote.
     is_request: bool = False
-    children: "list[Span]" = field(default_factory=list)
+    children: list[Span] = field(default_factory=list)
 
-    def adopt(self, children: Iterable["Span"]) -> None:
+    def adopt(self, children: Iterable[Span]) -> None:
         """A span lasts at least until its last child ends."""
         self.children = list(children)
         self.end = max([self.end, *(child.end for child in self.children)])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -17,8 +17,8 @@ from goppi.store.base import Store, Stored
 from goppi.store.trees import catch_up
 from goppi.text.display import counted, dollars
 
-IntervalKind: TypeAlias = Literal["model", "tool", "broken", "compaction", "step"]
-IncidentKind: TypeAlias = Literal[
+type IntervalKind = Literal["model", "tool", "broken", "compaction", "step"]
+type IncidentKind = Literal[
     "broken attempt", "repair", "compaction", "cache renewal", "new prefix", "paused", "resumed", "cancelled"
 ]
 

@@ -10,6 +10,7 @@ from goppi.runtime.threads import in_thread
 from goppi.tools import large_results
 from goppi.tools.context import ToolError
 from goppi.tools.tool import Tool
+lazy from goppi.tools.search import TextIndex
 
 _HITS = 5
 
@@ -62,8 +63,6 @@ async def search_tools(query: str) -> list[Json] | str:
 
 @lru_cache(maxsize=16)
 def _index(template: Template) -> Any:
-    from goppi.tools.search import TextIndex
-
     return TextIndex((tool["name"], _words(tool)) for tool in template.deferred if "name" in tool)
 
 

@@ -14,7 +14,7 @@ class Cap:
     Any thread may use it. All the caps of one tree share a lock.
     """
 
-    def __init__(self, usd: float | None, spent: float = 0, parent: "Cap | None" = None) -> None:
+    def __init__(self, usd: float | None, spent: float = 0, parent: Cap | None = None) -> None:
         self.usd = usd
         self.spent = spent
         self._reserved = 0.0
@@ -26,7 +26,7 @@ class Cap:
     def available(self) -> float:
         return float("inf") if self.usd is None else self.usd - self.spent - self._reserved
 
-    def tightest(self) -> "Cap":
+    def tightest(self) -> Cap:
         """Of this cap and those above it, the one that has the least left."""
         return min((self, *self._ancestors), key=Cap.available) if self._ancestors else self
 

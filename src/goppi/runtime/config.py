@@ -158,7 +158,7 @@ class AgentConfig:
         if not self.toolsets:
             self.definition()
 
-    def inherit(self, original: "AgentConfig", changes: Json) -> None:
+    def inherit(self, original: AgentConfig, changes: Json) -> None:
         """Call this on an agent that `replace` has made."""
         self.source = original.source
         self.changes_model = original.changes_model or "model" in changes

@@ -34,7 +34,7 @@ class _Question(NamedTuple):
 
 # The other questions of the reply that was last decided on, by run id and call id.
 # Without this, deciding n calls of one reply would read their journal n times.
-_siblings: "WeakKeyDictionary[Store, dict[tuple[str, str], _Question]]" = WeakKeyDictionary()
+_siblings: WeakKeyDictionary[Store, dict[tuple[str, str], _Question]] = WeakKeyDictionary()
 
 
 def decide(
@@ -154,5 +154,5 @@ def _who(by: str | None) -> str:
         return str(well_formed(by))
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
+    except KeyError, OSError:  # A container's user often has no name.
         return "unknown"

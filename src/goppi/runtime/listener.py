@@ -13,7 +13,7 @@ from goppi.core.state import State
 from goppi.core.values import copied
 
 log = logging.getLogger("goppi")
-OnEvent = Callable[[Event], object]
+type OnEvent = Callable[[Event], object]
 _LISTENER_RAISED = "on_event raised; the run goes on"
 
 

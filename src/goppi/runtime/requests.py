@@ -9,7 +9,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
@@ -29,10 +28,9 @@ from goppi.runtime.repairs import Repairer
 BYTES_PER_TOKEN = 3
 _MOST_TOKENS_PER_SECOND = 1_000  # This bounds what a broken stream can have generated without our seeing it.
 _NOT_PACED = nullcontext()
-Start = TypeVar("Start", bound=RequestStart)
 
 
-class Request(ABC, Generic[Start]):
+class Request[Start: RequestStart](ABC):
     """What is particular to one kind of request. `make` fills in `start`, `failure` and `end` as it goes."""
 
     waits_for_money = True  # Whether to wait until other requests have ended their reservations.
@@ -66,7 +64,7 @@ class Request(ABC, Generic[Start]):
     def failure_entry(self, bill: Bill, seconds: float) -> RequestEnd | None:
         """The entry for a request with no whole reply. With None, all that was reserved stays unconfirmed."""
 
-    def on_end(self) -> None:
+    def on_end(self) -> None:  # noqa: B027
         """This is called as soon as `end` is recorded, before the wait for its commit."""
 
     @property
@@ -77,7 +75,7 @@ class Request(ABC, Generic[Start]):
         return self.was_sent and not was_refused
 
 
-async def make(request: Request[Start]) -> bool:
+async def make[Start: RequestStart](request: Request[Start]) -> bool:
     """Make one attempt. False if the cap cannot pay for it.
 
     A request that is still waiting for money or for the rate limits has left nothing in the journal.
@@ -109,7 +107,7 @@ async def make(request: Request[Start]) -> bool:
     return True
 
 
-async def send(request: Request[Start]) -> None:
+async def send[Start: RequestStart](request: Request[Start]) -> None:
     """Afterwards the request has a whole reply in its reader or a failure, unless the run has been cancelled."""
     run = request.run
     if run.state.cancelled:
@@ -124,7 +122,7 @@ async def send(request: Request[Start]) -> None:
             _pacer(run).pause(delay)
 
 
-def collect(request: Request[Start], *, seconds: float) -> float:
+def collect[Start: RequestStart](request: Request[Start], *, seconds: float) -> float:
     """Bill what came back and record it, however the request ended. Returns the dollars that count against the cap."""
     end: RequestEnd | None
     if request.reader.is_whole and not request.failure:
@@ -143,7 +141,7 @@ def _pacer(run: ActiveRun) -> Pacer:
     return pacer_for(run.transport.account, run.template.setup.model)
 
 
-async def _pace(request: Request[Start]) -> AbstractContextManager[None]:
+async def _pace[Start: RequestStart](request: Request[Start]) -> AbstractContextManager[None]:
     """Wait until the rate limits allow the request. It must be sent inside the block that this returns."""
     state = request.run.state
     pacer = _pacer(request.run)
@@ -196,7 +194,7 @@ def _watch_for_stall(reader: Reader, retries: Retries, began: float, timeout: as
     return stop
 
 
-def _bill_reply(request: Request[Start]) -> Bill:
+def _bill_reply[Start: RequestStart](request: Request[Start]) -> Bill:
     pricer = request.run.pricer
     message = request.reader.message
     bill = pricer.bill_reply(message)
@@ -207,7 +205,7 @@ def _bill_reply(request: Request[Start]) -> Bill:
     return replace(pricer.bill({"input_tokens": request.quote.tokens, "output_tokens": output}), estimated=True)
 
 
-def _bill_part(request: Request[Start]) -> Bill:
+def _bill_part[Start: RequestStart](request: Request[Start]) -> Bill:
     """The cost of the part of a reply that has arrived."""
     reader = request.reader
     usage = reader.message.get("usage") or {}

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from goppi.core import model_texts, steps
 from goppi.core.calls import Result
@@ -19,7 +19,7 @@ from goppi.tools.tool import Tool
 
 MAX_DEPTH = 5
 # It starts or resumes the child that `Spawned` names, as a child of the given run.
-AdvanceChild: TypeAlias = Callable[[ActiveRun, Spawned], Awaitable[Run[Any]]]
+type AdvanceChild = Callable[[ActiveRun, Spawned], Awaitable[Run[Any]]]
 
 
 def _signature(task: str) -> str:

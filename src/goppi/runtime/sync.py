@@ -12,7 +12,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.events import Event
@@ -20,8 +20,7 @@ from goppi.core.run import resume_command
 from goppi.runtime.listener import OnEvent, check_listener, tell
 from goppi.runtime.threads import NoThread, deliver, start_thread
 
-T = TypeVar("T")
-Job = Callable[[OnEvent], Coroutine[Any, Any, T]]
+type Job[T] = Callable[[OnEvent], Coroutine[Any, Any, T]]
 _SECONDS_TO_STOP = 10  # An interrupted job gets this long to store its end.
 
 
@@ -68,7 +67,7 @@ class _Running:
         self.future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         try:
             self._loop = _background.loop()
-        except (SetupError, NoThread):
+        except SetupError, NoThread:
             coroutine.close()
             raise
         self._loop.call_soon_threadsafe(self._start, coroutine)
@@ -77,13 +76,13 @@ class _Running:
         self._task = self._loop.create_task(coroutine)
         self._task.add_done_callback(self._finish)
 
-    def _finish(self, task: "asyncio.Task[Any]") -> None:
+    def _finish(self, task: asyncio.Task[Any]) -> None:
         try:
             self.future.set_result(task.result())
         except BaseException as error:
             self.future.set_exception(error)
 
-    def __enter__(self) -> "concurrent.futures.Future[Any]":
+    def __enter__(self) -> concurrent.futures.Future[Any]:
         return self.future
 
     def __exit__(self, *_: object) -> None:
@@ -92,28 +91,28 @@ class _Running:
             concurrent.futures.wait([self.future], _SECONDS_TO_STOP)
 
 
-def submit(coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+def submit[T](coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, _background.loop(to_block_on=False))
 
 
-async def in_background(coroutine: Coroutine[Any, Any, T]) -> T:
+async def in_background[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Await a coroutine that runs on the background loop. It finishes even if the caller is cancelled."""
     return await asyncio.shield(asyncio.wrap_future(submit(coroutine)))
 
 
-def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+def wait_for[T](coroutine: Coroutine[Any, Any, T]) -> T:
     with _Running(coroutine) as future:
         value: T = future.result()
         return value
 
 
-def feed(items: Any, job: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
+def feed[T](items: Any, job: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
     """If `items` is an iterator, it is read in the caller's thread, because a database cursor works only there."""
     if not isinstance(items, Iterator):
         return wait_for(job(items))
     wanted: SimpleQueue[asyncio.Future[Any] | None] = SimpleQueue()
 
-    async def relay() -> AsyncGenerator[Any, None]:
+    async def relay() -> AsyncGenerator[Any]:
         while True:
             wanted.put(next_item := asyncio.get_running_loop().create_future())
             item, error = await next_item
@@ -134,7 +133,7 @@ def feed(items: Any, job: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
         return value
 
 
-def run(job: Job[T], on_event: OnEvent | None) -> T:
+def run[T](job: Job[T], on_event: OnEvent | None) -> T:
     """`on_event` is called in the caller's thread. Ctrl-C leaves a run that can be resumed, and says how."""
     check_listener(on_event)
     run_id = None
@@ -159,12 +158,12 @@ def run(job: Job[T], on_event: OnEvent | None) -> T:
         raise
 
 
-def _until_done(queue: "SimpleQueue[Event | None]", future: "concurrent.futures.Future[Any]") -> Iterator[Event]:
+def _until_done(queue: SimpleQueue[Event | None], future: concurrent.futures.Future[Any]) -> Iterator[Event]:
     future.add_done_callback(lambda _: queue.put(None))
     return iter(queue.get, None)
 
 
-def iterate(job: Job[T]) -> Generator[Event, None, T]:
+def iterate[T](job: Job[T]) -> Generator[Event, None, T]:
     """The job's events, in the caller's thread. A slow reader does not delay the run."""
     queue: SimpleQueue[Event | None] = SimpleQueue()
     with _Running(job(queue.put)) as future:
@@ -173,7 +172,7 @@ def iterate(job: Job[T]) -> Generator[Event, None, T]:
         return value
 
 
-async def aiterate(job: Job[Any]) -> AsyncGenerator[Event, None]:
+async def aiterate(job: Job[Any]) -> AsyncGenerator[Event]:
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
     task = asyncio.create_task(job(queue.put_nowait))
     task.add_done_callback(lambda _: queue.put_nowait(None))

@@ -13,14 +13,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from goppi.core.errors import GoppiError
 from goppi.tools.tool import Tool, is_async
 
-T = TypeVar("T")
 log = logging.getLogger("goppi")
-Ending: TypeAlias = tuple[Any, BaseException | None]  # What a function returned, and what it raised.
+type Ending = tuple[Any, BaseException | None]  # What a function returned, and what it raised.
 _IDLE_SECONDS = 30
 _PATIENCE_SECONDS = 5  # How long a job waits for a free thread when no new one can start.
 _RETRY_SECONDS = 0.05
@@ -100,7 +99,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def deliver(future: "asyncio.Future[Any]", value: object) -> None:
+def deliver(future: asyncio.Future[Any], value: object) -> None:
     """Complete a future from any thread, unless nobody waits for it any more."""
 
     def complete() -> None:
@@ -111,7 +110,7 @@ def deliver(future: "asyncio.Future[Any]", value: object) -> None:
         future.get_loop().call_soon_threadsafe(complete)
 
 
-async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+async def in_thread[T](fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     future = asyncio.get_running_loop().create_future()
     context = contextvars.copy_context()
     key = object()
@@ -170,7 +169,7 @@ async def call_with_timeout(
     loop = asyncio.get_running_loop()
     ending: asyncio.Future[Ending | None] = loop.create_future()
 
-    def end(result: "Ending | None") -> None:
+    def end(result: Ending | None) -> None:
         if not ending.done():
             ending.set_result(result)
 
@@ -178,7 +177,7 @@ async def call_with_timeout(
         try:
             value = fn(**arguments) if is_async else await in_thread(fn, **arguments)
             end((await value if inspect.isawaitable(value) else value, None))
-        except (KeyboardInterrupt, GeneratorExit):
+        except KeyboardInterrupt, GeneratorExit:
             raise
         except BaseException as error:  # argparse raises SystemExit, and MCP clients raise CancelledError.
             end((None, error))

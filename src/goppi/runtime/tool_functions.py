@@ -8,7 +8,7 @@ import inspect
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,7 @@ from goppi.tools.results import error_content, result_content
 from goppi.tools.tool import Tool
 
 log = logging.getLogger("goppi")
-_logged_errors: "WeakKeyDictionary[Tool[..., Any], set[type]]" = WeakKeyDictionary()
+_logged_errors: WeakKeyDictionary[Tool[..., Any], set[type]] = WeakKeyDictionary()
 _BULKY_ITEMS = 20_000
 
 
@@ -97,9 +97,9 @@ async def _call_before_tool(hook: Callable[..., Any], run: ActiveRun, call: Call
         raise hooks.Deny("")
     if returned is None or returned is True:
         return shown.input
-    if not isinstance(returned, dict):
+    if not isinstance(returned, Mapping):
         raise TypeError(f"before_tool must return a dict or None, not {type(returned).__name__}")
-    return returned
+    return dict(returned)
 
 
 async def execute(

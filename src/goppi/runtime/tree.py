@@ -21,13 +21,13 @@ from goppi.runtime.journal import Journal
 from goppi.runtime.threads import in_thread
 from goppi.store.trees import look_below, pending_in
 
-OnHalt = Callable[[Finish], object]
+type OnHalt = Callable[[Finish], object]
 
 
 class TreeNode:
     cap: Cap  # It is set by `open`.
 
-    def __init__(self, journal: Journal, parent: "TreeNode | None", shared_cap: SharedCap | None = None) -> None:
+    def __init__(self, journal: Journal, parent: TreeNode | None, shared_cap: SharedCap | None = None) -> None:
         self.journal = journal
         self.parent = parent
         self.is_group = journal.state.started.kind != "agent"
@@ -65,7 +65,7 @@ class TreeNode:
                 parent.pending_below[self.journal.run_id] = pending
             await parent.record(state.tally(time.time(), with_effects=not parent.is_group))
 
-    def lineage(self) -> "Iterator[TreeNode]":
+    def lineage(self) -> Iterator[TreeNode]:
         """This node, and then each of its ancestors."""
         node: TreeNode | None = self
         while node:

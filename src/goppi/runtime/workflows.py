@@ -27,10 +27,10 @@ from goppi.runtime.writer import Writer, writer_for
 from goppi.store.locations import open_store
 from goppi.store.trees import load_run
 
-_current: "ContextVar[Workflow | None]" = ContextVar("goppi_workflow", default=None)
+_current: ContextVar[Workflow | None] = ContextVar("goppi_workflow", default=None)
 
 
-def current_workflow() -> "Workflow | None":
+def current_workflow() -> Workflow | None:
     flow = _current.get()
     return flow if flow and flow._active else None  # A task may outlive the block that made it.
 

@@ -11,12 +11,12 @@ from goppi.store.base import Append, Store
 
 _MANY_RUNS = 16  # With fewer runs in progress, two writes rarely come at the same moment.
 _GATHER_SECONDS = 0.001  # This is tiny compared with a reply, and it halves the commits of many runs.
-_Waiting = tuple[Append, asyncio.Future[bool | Exception]]
-_writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
+type _Waiting = tuple[Append, asyncio.Future[bool | Exception]]
+_writers: weakref.WeakValueDictionary[int, Writer] = weakref.WeakValueDictionary()
 _writers_lock = threading.Lock()
 
 
-def writer_for(store: Store) -> "Writer":
+def writer_for(store: Store) -> Writer:
     with _writers_lock:
         return _writers.setdefault(id(store), Writer(store))
 

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from fastapi import HTTPException, Request
 
@@ -21,8 +21,8 @@ log = logging.getLogger("goppi")
 # read:    may see all runs, and the metrics.
 # approve: may see all runs, and decide their calls.
 # admin:   may do all of these, to anyone's runs.
-Role: TypeAlias = Literal["start", "read", "approve", "admin"]
-ROLES: tuple[Role, ...] = get_args(Role)
+type Role = Literal["start", "read", "approve", "admin"]
+ROLES: tuple[Role, ...] = get_args(Role.__value__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Caller:
 
 
 ADMIN = Caller("admin", ["admin"])
-Auth: TypeAlias = Callable[[Request], Awaitable[Caller | None] | Caller | None]
+type Auth = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 
 
 class Authenticator:

@@ -8,7 +8,7 @@ import asyncio
 import codecs
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from fastapi import HTTPException, Request, Response
@@ -22,7 +22,6 @@ from goppi.core.values import decode, encode
 from goppi.service.limits import SMALL_BYTES, ByteLimit
 from goppi.store.base import RunRow
 
-T = TypeVar("T")
 BYTES_AT_ONCE = 32 * 2**20  # How many bytes of large bodies are read at the same time.
 MAX_WAITING = 200  # The server buffers a few hundred kilobytes of each body that waits.
 READ_SECONDS: float = 120  # Without a timeout, a sender that stalls would keep its room for ever.
@@ -185,7 +184,7 @@ class BodyReader:
             raise HTTPException(429, "Too many large requests are arriving at once.", {"retry-after": "1"})
 
 
-def parse(data: bytearray, schema: type[T]) -> T:
+def parse[T](data: bytearray, schema: type[T]) -> T:
     """The content type is ignored, because `curl -d` calls everything a form. An empty body counts as `{}`."""
     if data.startswith(codecs.BOM_UTF8):
         data = data.removeprefix(codecs.BOM_UTF8)

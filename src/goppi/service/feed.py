@@ -7,7 +7,7 @@ a follower reads the store to make up for any that is lost, late or repeated. So
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from msgspec import Struct
 
@@ -41,8 +41,8 @@ class Committed(Struct, frozen=True, tag=True, gc=False):
     released: bool = False  # Whether the commit released the run.
 
 
-News: TypeAlias = Delta | Committed
-Update: TypeAlias = Entry | Delta  # What a follower gives its reader.
+type News = Delta | Committed
+type Update = Entry | Delta  # What a follower gives its reader.
 
 
 class Progress:
@@ -102,7 +102,7 @@ class Feed:
             follower.receive(news)
 
     @contextmanager
-    def following(self, run_id: str, *, only_releases: bool = False) -> Iterator["Follower"]:
+    def following(self, run_id: str, *, only_releases: bool = False) -> Iterator[Follower]:
         """With `only_releases`, the follower is woken only when the run's holder releases it."""
         follower = Follower(self._store, run_id, self._wake_soon, only_releases=only_releases)
         followers = self._followers.setdefault(run_id, [])
@@ -126,7 +126,7 @@ class Feed:
             for follower in followers:
                 follower.wake()
 
-    def _wake_soon(self, follower: "Follower") -> None:
+    def _wake_soon(self, follower: Follower) -> None:
         """Followers are woken together after a short delay, so that pieces of text that come fast share a write."""
         if not self._to_wake:
             delay = max(_MIN_GATHER_SECONDS, self._follower_count / _MAX_WAKES_PER_SECOND)
@@ -146,7 +146,7 @@ class Follower:
     """
 
     def __init__(
-        self, store: Store, run_id: str, wake_soon: Callable[["Follower"], None], *, only_releases: bool
+        self, store: Store, run_id: str, wake_soon: Callable[[Follower], None], *, only_releases: bool
     ) -> None:
         self.position = 0  # How many entries the reader has.
         self._store = store

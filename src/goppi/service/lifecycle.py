@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import HTTPException
 
@@ -14,7 +14,6 @@ from goppi.service.limits import check_count
 from goppi.service.runner import Runner
 from goppi.service.scheduler import Scheduler
 
-T = TypeVar("T")
 # Without these limits, a burst of requests would start a thread each, and all of them would wait for the store.
 _WRITES_AT_ONCE = 32
 _READS_AT_ONCE = 8  # Each read may also have a large run in memory.
@@ -96,7 +95,7 @@ class Service:
         finally:
             self._admitting -= 1
 
-    async def read(self, function: Callable[..., T], /, *arguments: Any) -> T:
+    async def read[T](self, function: Callable[..., T], /, *arguments: Any) -> T:
         """Call a function that reads the store, in a thread."""
         async with self._read_slots:
             return await in_thread(function, *arguments)

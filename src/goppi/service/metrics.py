@@ -14,7 +14,7 @@ from goppi.service.scheduler import Scheduler
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _TOKEN_KINDS = ("input", "output", "cache_read", "cache_write")
 _STATUSES = ("done", "waiting", "stopped", "failed")
-_Spending = dict[tuple[str, str], float]  # The key is an agent with "usd" or with a kind of token.
+type _Spending = dict[tuple[str, str], float]  # The key is an agent with "usd" or with a kind of token.
 
 
 class Metrics:

@@ -162,7 +162,7 @@ class Runner:
         options = AdvanceOptions(on_event=on_event, unless_ended=True, shared_cap=self.cap)
         try:
             return await engine.resume_stored(stored, options)
-        except (Conflict, StoreError):
+        except Conflict, StoreError:
             raise
         except Exception as error:
             log.exception("Run %s cannot go on", run_id)

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, takewhile
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 from fastapi import HTTPException
@@ -33,7 +33,7 @@ from goppi.store.base import RunRow, Store
 from goppi.tools.context import ToolError
 from goppi.tools.prompt import prompt_blocks
 
-Verdict: TypeAlias = Literal["approved", "denied", "settled"]
+type Verdict = Literal["approved", "denied", "settled"]
 _CLAIM_SECONDS = 5  # How long a resume waits for another holder to release the run.
 
 

@@ -16,7 +16,7 @@ from goppi.core.state import State
 from goppi.core.values import describe
 from goppi.store.charges import Charge
 
-ProcessState = Literal["alive", "ended", "unreachable"]
+type ProcessState = Literal["alive", "ended", "unreachable"]
 CANCEL = "cancel"  # The inbox key of every cancel begins with this.
 # A scheduler sets this to the rank of its current attempt, and each new token records it. A token with a higher fence
 # can claim a run from a live holder with a lower one.
@@ -56,7 +56,7 @@ class Totals(Struct, frozen=True, kw_only=True):
     due_at: float | None  # When the run is due even without a message. None if it never is.
 
     @classmethod
-    def of(cls, state: State) -> "Totals":
+    def of(cls, state: State) -> Totals:
         reason = state.ended.reason if state.ended else None
         wait = state.wait
         due_at = wait.until if wait else None

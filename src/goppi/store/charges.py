@@ -8,7 +8,6 @@ are needed to divide that growth among the results of one turn, and to tell the 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,7 +31,7 @@ _WEB_SEARCH = "web_search"
 _RESULT_FRAME_TOKENS = 10  # A result typically has this many tokens besides its content.
 _OTHER_BLOCK_TOKENS = 1_500  # An image or a document typically has this many.
 
-_Sizes: TypeAlias = list[tuple[str, float]]  # Each pair is an item and its number of tokens.
+type _Sizes = list[tuple[str, float]]  # Each pair is an item and its number of tokens.
 
 
 class Charge(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,12 @@
 """Which runs a prune deletes. A tree is deleted whole or not at all, because its runs refer to each other."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from goppi.core.errors import Conflict
 from goppi.store.tables import Connection, pages, positions
 
-IsAlive: TypeAlias = Callable[[str | None], bool]  # It takes a holder's token.
+type IsAlive = Callable[[str | None], bool]  # It takes a holder's token.
 
 _UNUSED_BLOB = "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE digest = blobs.digest)"
 

@@ -53,7 +53,7 @@ class Indexer:
                 runs = [run for run in page if run not in self._indexed]
                 while runs:
                     texts = self._database.read(partial(self._read_batch, runs))
-                    save(list(map(_document, runs, texts)))
+                    save(list(map(_document, runs, texts, strict=True)))
                     runs = runs[len(texts) :]
             self._indexed = with_holders
 

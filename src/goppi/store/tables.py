@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -15,8 +15,6 @@ from goppi.core.state import State
 from goppi.core.values import digest
 from goppi.store.base import CANCEL
 from goppi.store.charges import Charge
-
-T = TypeVar("T")
 
 # An entry's position is its run's number, shifted left by this many bits, plus the entry's place in the journal.
 SEQ_BITS = 24
@@ -58,7 +56,7 @@ class Database(Protocol):
     def change(self, sql: str, *values: Any, durable: bool = False) -> int:
         """Run one statement, and give the number of rows that it changed. A server keeps no lock after it."""
 
-    def read(self, work: Callable[[Connection], T]) -> T:
+    def read[T](self, work: Callable[[Connection], T]) -> T:
         """Do the work in one consistent view of the store."""
 
 

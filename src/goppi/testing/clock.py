@@ -129,7 +129,7 @@ class Clock:
         if not 0 <= seconds < float("inf"):
             raise ValueError(f"A clock cannot move by {seconds!r} seconds")
 
-    def _alarm(self, seconds: float, job: object) -> "concurrent.futures.Future[None]":
+    def _alarm(self, seconds: float, job: object) -> concurrent.futures.Future[None]:
         self._check(seconds)
         alarm: concurrent.futures.Future[None] = concurrent.futures.Future()
         with self._changed:

@@ -6,7 +6,6 @@ Paths in errors count messages and blocks as they were sent.
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from goppi.claude.models import Model
 from goppi.core.values import Json, as_blocks
@@ -24,8 +23,8 @@ _BOUND_ELSEWHERE = (
     '`thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
 )
 
-Place: TypeAlias = tuple[int, int]  # The index of a message, and of a block in it.
-Source: TypeAlias = tuple[str, Json]  # The path and the block of an image, a document, a search result or an upload.
+type Place = tuple[int, int]  # The index of a message, and of a block in it.
+type Source = tuple[str, Json]  # The path and the block of an image, a document, a search result or an upload.
 
 
 @dataclass(slots=True)

@@ -7,6 +7,8 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
+lazy from PIL import Image  # Most tests send no image, and should not wait for this import.
+
 from goppi.claude.models import Model, Platform
 from goppi.core.values import Json
 from goppi.testing.history import Source
@@ -114,8 +116,6 @@ def _refuse_links(at: str, block: Json) -> None:
 
 
 def _read_image(data: bytes) -> _File:
-    from PIL import Image  # Most tests send no image, and should not wait for this import.
-
     try:
         with Image.open(io.BytesIO(data)) as image:
             if max(image.size) <= _LONGEST_SIDE:
@@ -123,9 +123,9 @@ def _read_image(data: bytes) -> _File:
             # Pillow has a name of its own for a JPEG that holds several pictures, as many phones write them.
             kind = "jpeg" if image.format == "MPO" else str(image.format).lower()
             return _File(media_type=f"image/{kind}", longest_side=max(image.size))
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         return _File(longest_side=_LONGEST_SIDE + 1)
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return _File(problem="Could not process image")
 
 

@@ -27,6 +27,7 @@ from goppi.testing.replies import Accepted, error_body, frame, generate, stream_
 from goppi.testing.rules import Containers, Refused, TooLong, Unforeseen
 from goppi.testing.script import Content, Disconnect, Fault, Head, Reply, Request, Step, as_reply
 from goppi.testing.usage import PromptCache, positions_of
+lazy from goppi.testing.server import serve_platform
 
 SUMMARY = "The work so far went well, and the task is not finished yet."
 _PING = frame({"type": "ping"})
@@ -124,8 +125,6 @@ class ScriptedModel(Transport):
 
     def serve(self) -> AbstractContextManager[str]:
         """Listen on a loopback port, and give the base URL. The platform's own client of the SDK can use it too."""
-        from goppi.testing.server import serve_platform
-
         return serve_platform(self.respond, self.platform)
 
     def expire_containers(self) -> None:
@@ -157,7 +156,7 @@ class ScriptedModel(Transport):
         except Disconnect:
             raise Failure("connection", "the stand-in dropped the connection") from None
 
-    async def respond(self, data: bytes, headers: Mapping[str, str]) -> AsyncGenerator[Head | bytes, None]:
+    async def respond(self, data: bytes, headers: Mapping[str, str]) -> AsyncGenerator[Head | bytes]:
         """The head of the response, and then its body in pieces."""
         with self._lock:
             request_id = f"req_{next(self._ids)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from goppi.core import model_texts
 from goppi.core.values import Json, as_blocks, describe
@@ -76,13 +76,13 @@ class Fault:
     code: int = 200
     error: Json = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
-    after: "Content | None" = None  # What is streamed before the failure.
+    after: Content | None = None  # What is streamed before the failure.
     every: float = 0  # Seconds between pings.
 
     @staticmethod
     def status(
         code: int, message: str | None = None, *, retry_after: float | None = None, error_code: str | None = None
-    ) -> "Fault":
+    ) -> Fault:
         """With no message, a 400 names one of the user's settings. So it ends the run, and no repair is tried."""
         if message is None:
             message = "model: Scripted error" if code == 400 else "Scripted error"
@@ -92,26 +92,26 @@ class Fault:
         return Fault("status", code=code, error=error, headers=headers)
 
     @staticmethod
-    def error_event(type: str = "overloaded_error", *, after: "Content" = "Let me") -> "Fault":
+    def error_event(type: str = "overloaded_error", *, after: Content = "Let me") -> Fault:
         """Status 200, some content, and then an error in the stream."""
         return Fault("error_event", error={"type": type, "message": "Scripted error"}, after=after)
 
     @staticmethod
-    def cut(*, after: "Content" = "Let me") -> "Fault":
+    def cut(*, after: Content = "Let me") -> Fault:
         """A body that ends cleanly, but before `message_stop`."""
         return Fault("cut", after=after)
 
     @staticmethod
-    def disconnect(*, after: "Content | None" = None) -> "Fault":
+    def disconnect(*, after: Content | None = None) -> Fault:
         return Fault("disconnect", after=after)
 
     @staticmethod
-    def stall(*, after: "Content | None" = None) -> "Fault":
+    def stall(*, after: Content | None = None) -> Fault:
         """Silence, until the client gives up."""
         return Fault("stall", after=after)
 
     @staticmethod
-    def pings(*, every: float = 10, after: "Content | None" = None) -> "Fault":
+    def pings(*, every: float = 10, after: Content | None = None) -> Fault:
         """A stream that never ends, and sends nothing but a ping `every` so many seconds."""
         return Fault("pings", after=after, every=every)
 
@@ -170,8 +170,8 @@ class Head:
     headers: Mapping[str, str]
 
 
-Content: TypeAlias = str | Json | Sequence[str | Json] | Reply
-Step: TypeAlias = Content | Fault | Callable[[Request], "Content | Fault"]
+type Content = str | Json | Sequence[str | Json] | Reply
+type Step = Content | Fault | Callable[[Request], "Content | Fault"]
 
 
 def as_reply(content: Content) -> Reply:

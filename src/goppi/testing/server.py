@@ -9,7 +9,6 @@ import threading
 import zlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
-from typing import TypeAlias
 from weakref import WeakSet
 
 from aiohttp import web
@@ -19,7 +18,7 @@ from goppi.claude.models import BEDROCK, VERTEX, Platform
 from goppi.core.values import Json, decode, encode
 from goppi.testing.script import ERROR_TYPES, Disconnect, Head
 
-Respond: TypeAlias = Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes, None]]
+type Respond = Callable[[bytes, Mapping[str, str]], AsyncGenerator[Head | bytes]]
 
 _MAX_REQUEST_BYTES = 256 * 2**20  # This is above every platform's limit, so the stand-in gives the 413 itself.
 # aiohttp closes only the connections that it knows of, and it learns of a new one after this many steps of the loop.
@@ -77,7 +76,7 @@ def _headers(request: web.Request) -> dict[str, str]:
     return {name.lower(): value for name, value in request.headers.items()}
 
 
-async def _relay(request: web.Request, parts: AsyncGenerator[Head | bytes, None]) -> web.StreamResponse:
+async def _relay(request: web.Request, parts: AsyncGenerator[Head | bytes]) -> web.StreamResponse:
     response = web.StreamResponse()
     try:
         async with aclosing(parts):
@@ -87,13 +86,13 @@ async def _relay(request: web.Request, parts: AsyncGenerator[Head | bytes, None]
                     await response.prepare(request)
                 else:
                     await response.write(part)
-    except (Disconnect, ConnectionError):
+    except Disconnect, ConnectionError:
         if request.transport:
             request.transport.close()
     return response
 
 
-async def _as_bedrock(parts: AsyncGenerator[Head | bytes, None]) -> AsyncGenerator[Head | bytes, None]:
+async def _as_bedrock(parts: AsyncGenerator[Head | bytes]) -> AsyncGenerator[Head | bytes]:
     """Bedrock has its own name for a request's id, and streams AWS's binary frames in place of SSE."""
     streams = False
     async with aclosing(parts):

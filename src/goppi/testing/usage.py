@@ -91,7 +91,7 @@ class Lookup:
     usage: Json
     writes: dict[bytes, int]  # The lifetime of each entry that it writes or renews, by prefix.
     prefixes: list[bytes]
-    outline: "_Outline"
+    outline: _Outline
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import re
-from typing import Any, TypeAlias
+from typing import Any
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json
@@ -27,7 +27,7 @@ _SOURCE_FIELDS = {
     "file": ("file_id",),
     "content": ("content",),
 }
-Source: TypeAlias = bytes | str | os.PathLike[str]
+type Source = bytes | str | os.PathLike[str]
 
 
 class Media:

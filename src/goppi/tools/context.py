@@ -2,16 +2,13 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any
 
-from typing_extensions import TypeVar
-
-Deps = TypeVar("Deps", default=Any)
 evaluating: ContextVar[bool] = ContextVar("goppi_evaluating", default=False)
 
 
 @dataclass(frozen=True)
-class Context(Generic[Deps]):
+class Context[Deps = Any]:
     """Facts about the run. A tool receives them through a parameter of this type, which the model does not see.
 
     Pass `idempotency_key` to services that take one: it is the same whenever this call runs again.

@@ -19,6 +19,8 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
+lazy from pydantic import TypeAdapter
+lazy from pydantic_core import PydanticSerializationError, to_json
 
 from goppi.core import model_texts
 from goppi.core.values import Content, Json, encode, sendable, text_block, well_formed
@@ -142,8 +144,6 @@ def _text(text: str) -> str:
 
 def _as_json(value: Any) -> str:
     """Raises `ToolError` if a part of the value has no useful form."""
-    from pydantic_core import PydanticSerializationError, to_json
-
     refusals: list[ToolError] = []  # Keep them here, because pydantic wraps them in its own error.
 
     def fallback(unknown: Any) -> Any:
@@ -162,8 +162,6 @@ def _as_json(value: Any) -> str:
         try:
             return to_json(normalized, fallback=fallback).decode()
         except PydanticSerializationError:  # A model or a dataclass contains ill-formed text or a missing date.
-            from pydantic import TypeAdapter
-
             return to_json(_normalize(TypeAdapter(Any).dump_python(normalized)), fallback=fallback).decode()
     except PydanticSerializationError as error:
         raise (refusals[0] if refusals else error) from None
@@ -180,7 +178,7 @@ def _unescape_json(text: str) -> str:
         return text
     try:
         json.loads(text, parse_int=str)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
     return _ESCAPES.sub(lambda run: json.dumps(json.loads(f'"{run[0]}"'), ensure_ascii=False)[1:-1], text)
 

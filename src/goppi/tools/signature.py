@@ -7,20 +7,35 @@ import re
 import sys
 import typing
 import unicodedata
-from collections.abc import Callable
+from annotationlib import Format, call_evaluate_function
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Literal, NotRequired, Union, cast, get_args, get_origin
+from types import NoneType, SimpleNamespace
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    TypeAliasType,
+    TypedDict,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from docstring_parser import DocstringParam, DocstringStyle, ParseError, parse
-from typing_extensions import TypedDict, get_type_hints
+lazy from pydantic import Field
+lazy from pydantic.fields import FieldInfo
+lazy from pydantic_core import to_jsonable_python
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode, encode
 from goppi.tools.context import Context
 from goppi.tools.schema_rewrites import without_titles
-from goppi.tools.validation import NoJsonForm, TypeValidator, with_usable_typeddicts
+from goppi.tools.validation import NoJsonForm, TypeValidator
 
 Parameter = inspect.Parameter
 _KOREAN_TITLES = {"Args": "인자|인수|매개 ?변수|파라미터", "Returns": "반환 ?값?|리턴 ?값?", "Raises": "예외"}
@@ -66,12 +81,17 @@ def bound_keywords(fn: Any) -> set[str]:
     return fn.keywords.keys() | bound_keywords(fn.func) if isinstance(fn, functools.partial) else set()
 
 
+def parameters_of(fn: Callable[..., Any]) -> Mapping[str, Parameter]:
+    """This works even if a hint names something that is defined later, or imported only for type checkers."""
+    return inspect.signature(fn, annotation_format=Format.FORWARDREF).parameters
+
+
 def _open_parameters(fn: Callable[..., Any]) -> list[Parameter]:
     """The parameters that no partial has fixed. Raises `ValueError` for a built-in that has no signature."""
     bound = bound_keywords(fn)
     if isinstance(fn, functools.partial):  # After `update_wrapper`, it would show the whole signature.
         fn = functools.partial(fn.func, *fn.args, **fn.keywords)
-    return [parameter for parameter in inspect.signature(fn).parameters.values() if parameter.name not in bound]
+    return [parameter for parameter in parameters_of(fn).values() if parameter.name not in bound]
 
 
 def needs_instance(fn: Callable[..., Any]) -> bool:
@@ -80,13 +100,10 @@ def needs_instance(fn: Callable[..., Any]) -> bool:
         return False
     if not vars(fn):  # With no `__wrapped__` or `__signature__`, the code object is enough, and is much faster to read.
         return fn.__code__.co_argcount > 0 and fn.__code__.co_varnames[0] == "self"
-    return next(iter(inspect.signature(fn).parameters), None) == "self"
+    return next(iter(parameters_of(fn)), None) == "self"
 
 
 def read_signature(fn: Callable[..., Any], name: str) -> Signature:
-    from pydantic import Field
-    from pydantic.fields import FieldInfo
-
     try:
         parameters = _open_parameters(fn)[needs_instance(fn) :]
     except ValueError as error:
@@ -144,10 +161,9 @@ def _validator(name: str, fields: dict[str, Any], kwargs_hint: Any) -> TypeValid
 
     def build(hints: dict[str, Any], kwargs_hint: Any = None) -> TypeValidator:
         make_type = cast(Any, TypedDict)
-        usable = {key: with_usable_typeddicts(hint) for key, hint in hints.items()}
         if kwargs_hint is None:
-            return TypeValidator(make_type(name, usable, closed=True), plain_schema(hints))
-        return TypeValidator(make_type(name, usable, extra_items=with_usable_typeddicts(kwargs_hint)))
+            return TypeValidator(make_type(name, hints, closed=True), plain_schema(hints))
+        return TypeValidator(make_type(name, hints, extra_items=kwargs_hint))
 
     try:
         return build(fields, kwargs_hint)
@@ -162,8 +178,6 @@ def _validator(name: str, fields: dict[str, Any], kwargs_hint: Any) -> TypeValid
 
 def _default_keyword(value: Any) -> Json:
     """The `default` keyword. It is left out for None, infinity and sentinels, which may be invalid as input."""
-    from pydantic_core import to_jsonable_python
-
     if value is not None and not (isinstance(value, float) and not math.isfinite(value)):
         with suppress(ValueError):
             return {"default": to_jsonable_python(value)}
@@ -210,6 +224,8 @@ def _resolve_hint(parameter: Parameter, fn: Any, scope: dict[str, Any], tool: st
         return Any
     if type(parameter.annotation) is type:  # A plain class needs no slow lookup.
         return parameter.annotation
+    if _is_context(parameter.annotation):  # The type of its `deps` does not matter, so it need not be defined.
+        return Context
     annotated = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
         return typing.get_type_hints(annotated, getattr(_innermost(fn), "__globals__", {}), scope, True)["hint"]
@@ -219,7 +235,9 @@ def _resolve_hint(parameter: Parameter, fn: Any, scope: dict[str, Any], tool: st
 
 def _is_context(hint: Any) -> bool:
     origin = get_origin(hint)
-    if origin in (Union, UnionType, Annotated):
+    if isinstance(alias := origin or hint, TypeAliasType):
+        return _is_context(call_evaluate_function(alias.evaluate_value, Format.FORWARDREF, owner=alias))
+    if origin in (Union, Annotated):
         return any(map(_is_context, get_args(hint)))
     return (origin or hint) is Context
 
@@ -277,7 +295,7 @@ def _is_plain(hint: Any) -> bool:
     arguments = get_args(hint)
     if origin is Literal:
         return all(type(value) is str for value in arguments)
-    return all(map(_is_plain, arguments)) if origin in (list, dict, Union, UnionType) else hint in _SCALARS
+    return all(map(_is_plain, arguments)) if origin in (list, dict, Union) else hint in _SCALARS
 
 
 def _cached_schema(hint: Any) -> Any:

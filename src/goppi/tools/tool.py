@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import Any, TypedDict, Unpack, get_args, overload
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect, Json, digest, encode
@@ -18,12 +18,11 @@ from goppi.tools.signature import (
     context_parameter,
     name_of,
     needs_instance,
+    parameters_of,
     read_signature,
 )
 from goppi.tools.validation import SchemaValidator, TypeValidator
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 RESULT_TOKENS = 8_000
 _OWN_FIELDS = ("name", "description", "input_schema", "strict")
@@ -41,7 +40,7 @@ class Options(TypedDict, total=False):
     result_tokens: int | None
 
 
-class Tool(Generic[P, R]):
+class Tool[**P, R]:
     """A function that the model can call. Unless you give `input_schema`, it is built from the hints and docstring.
 
     Args:
@@ -88,7 +87,7 @@ class Tool(Generic[P, R]):
         self.declares_effect = effect is not None
         if effect is None:
             effect = "write"
-        if effect not in get_args(Effect):
+        if effect not in get_args(Effect.__value__):
             raise SetupError(f"Tool {self.name}: effect={effect!r} is not read, write or irreversible")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise SetupError(f"Tool {self.name}: timeout={timeout!r} must be seconds above zero, or None")
@@ -137,7 +136,7 @@ class Tool(Generic[P, R]):
         definitions: Iterable[Json],
         executor: Callable[[str, Json], Any],
         effects: Mapping[str, Effect] | None = None,
-    ) -> "list[Tool[..., Any]]":
+    ) -> list[Tool[..., Any]]:
         """Make tools from API tool dicts and one sync or async `executor(name, input)`."""
         definitions = list(definitions)
         effects = effects or {}
@@ -158,7 +157,7 @@ class Tool(Generic[P, R]):
             return aread_lazy(value)
         return load_orm_objects(read_lazy(value))
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
         """Bind a decorated method to its instance."""
         if instance is None or not needs_instance(self.function):
             return self
@@ -192,7 +191,7 @@ class Tool(Generic[P, R]):
         renamed = {wire: real for wire, real in self._real_names.items() if real not in input}
         return {renamed.get(name, name): value for name, value in input.items()}
 
-    def for_input(self, input: Json) -> "Tool[P, R]":
+    def for_input(self, input: Json) -> Tool[P, R]:
         """This tool, or a copy with the effect `read` if `reads` says that this input only reads."""
         if not (self._reads and self._reads(self.with_real_names(input))):
             return self
@@ -200,7 +199,7 @@ class Tool(Generic[P, R]):
         reading.effect = "read"
         return reading
 
-    def intercepted(self, interceptor: Callable[..., Awaitable[Any]], *, stubbed: bool) -> "Tool[P, R]":
+    def intercepted(self, interceptor: Callable[..., Awaitable[Any]], *, stubbed: bool) -> Tool[P, R]:
         """A copy for an eval. A run awaits `interceptor(arguments=, context=)` and does not call the function."""
         intercepted = copy.copy(self)
         intercepted._interceptor = interceptor
@@ -235,7 +234,7 @@ class Tool(Generic[P, R]):
         It gets the arguments that it names. If its only parameter has another name, that gets all of them as a dict.
         """
         arguments = self._defaults | arguments
-        parameters = inspect.signature(helper).parameters
+        parameters = parameters_of(helper)
         wants_context = context_parameter(helper) or (self._context_parameter or "ctx")
         known = self.input_schema.get("properties", {})
         chosen: dict[str, Any] = {}
@@ -292,9 +291,9 @@ def as_tool(source: Any, **options: Any) -> Tool[..., Any]:
 
 
 @overload
-def tool(fn: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
+def tool[**P, R](fn: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
 @overload
-def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool[**P, R](**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: Any = None, /, **options: Unpack[Options]) -> Any:
     """Make a function a tool, as `@tool` or `@tool(effect="read")`. `Tool` describes the options."""
     if fn is None:

@@ -1,21 +1,18 @@
 """Validates the model's JSON against a type or a schema. The errors are written for the model to act on."""
 
-import sys
-import typing
 from functools import cached_property
-from types import GenericAlias, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import msgspec
-import typing_extensions
 from msgspec import UNSET, Meta, Struct, UnsetType, field
+lazy import jsonschema
+lazy import referencing
+lazy from pydantic import PydanticUserError, TypeAdapter, ValidationError
+lazy from pydantic_core import SchemaError
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Json, decode, encode
 from goppi.tools.context import InvalidArguments
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
 
 _MAX_PROBLEMS = 10
 _MAX_PROBLEM_LENGTH = 300
@@ -41,9 +38,6 @@ class SchemaValidator:
 
     @cached_property
     def _validator(self) -> Any:
-        import jsonschema
-        import referencing
-
         kind = jsonschema.validators.validator_for(self.schema, default=jsonschema.Draft202012Validator)
         # Without a registry of our own, a remote `$ref` would be fetched.
         return kind(self.schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
@@ -51,8 +45,6 @@ class SchemaValidator:
     def check_schema(self, label: str) -> None:
         if is_surely_valid(self.schema):
             return
-        import jsonschema
-
         try:
             self._validator.check_schema(self.schema)
         except jsonschema.SchemaError as error:
@@ -74,15 +66,10 @@ class TypeValidator:
         self._by_schema = SchemaValidator(self.schema)
 
     @cached_property
-    def _adapter(self) -> "TypeAdapter[Any]":
-        from pydantic import TypeAdapter
-
-        return TypeAdapter(with_usable_typeddicts(self._kind))
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self._kind)
 
     def _derived_schema(self) -> Json:
-        from pydantic import PydanticUserError
-        from pydantic_core import SchemaError
-
         try:
             self._adapter.rebuild(raise_errors=True)  # Its error names any undefined type.
             return self._adapter.json_schema()
@@ -98,8 +85,6 @@ class TypeValidator:
             pass
         # Strict mode refuses some input that the schema allows (2.0 for an integer). Lax mode allows some that
         # the schema refuses (true for an integer). So the input must now pass both lax mode and the schema.
-        from pydantic import ValidationError
-
         try:
             value = self._adapter.validate_json(data)
         except ValidationError as error:
@@ -118,11 +103,11 @@ class _CommonSchema(Struct, forbid_unknown_fields=True, rename="camel"):
     format: str = ""
     default: Any = None
     enum: Annotated[list[str], Meta(min_length=1)] = []
-    properties: "dict[str, _CommonSchema]" = {}
+    properties: dict[str, _CommonSchema] = {}
     required: list[str] = []
-    additional_properties: "bool | _CommonSchema" = True
-    items: "bool | _CommonSchema" = True
-    any_of: "Annotated[list[_CommonSchema], Meta(min_length=1)]" = []
+    additional_properties: bool | _CommonSchema = True
+    items: bool | _CommonSchema = True
+    any_of: Annotated[list[_CommonSchema], Meta(min_length=1)] = []
     minimum: float = 0
     maximum: float = 0
     min_length: _Count = 0
@@ -144,32 +129,5 @@ def is_surely_valid(schema: Json) -> bool:
     try:
         msgspec.convert(schema, _CommonSchema)
         return bool(decode(encode(schema)) == schema)  # `convert` also accepts a tuple or a set as a list.
-    except (msgspec.MsgspecError, ValueError, TypeError, RecursionError):
+    except msgspec.MsgspecError, ValueError, TypeError, RecursionError:
         return False
-
-
-def with_usable_typeddicts(hint: Any) -> Any:
-    """Pydantic refuses `typing.TypedDict` before Python 3.12, so replace each with one from `typing_extensions`."""
-    return hint if sys.version_info >= (3, 12) else _replace_typeddicts(hint, {})
-
-
-def _replace_typeddicts(hint: Any, copies: dict[type, Any]) -> Any:
-    if typing.is_typeddict(hint):
-        if hint not in copies:
-            # Register the copy before reading the fields, since they may refer back to it.
-            copy = cast(Any, typing_extensions.TypedDict)(hint.__name__, {})
-            copies[hint] = copy
-            fields = typing.get_type_hints(hint, include_extras=True)
-            copy.__annotations__ = {name: _replace_typeddicts(field, copies) for name, field in fields.items()}
-            for name in ("__doc__", "__module__", "__required_keys__", "__optional_keys__", "__pydantic_config__"):
-                if hasattr(hint, name):
-                    setattr(copy, name, getattr(hint, name))
-        return copies[hint]
-    if typing.get_origin(hint) is None:
-        return hint
-    old = getattr(hint, "__args__", ())
-    if (new := tuple(_replace_typeddicts(argument, copies) for argument in old)) == old:
-        return hint
-    if isinstance(hint, UnionType):
-        return cast(Any, typing.Union)[new]
-    return cast(Any, hint.__origin__)[new] if isinstance(hint, GenericAlias) else hint.copy_with(new)

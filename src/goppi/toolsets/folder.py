@@ -131,7 +131,7 @@ def hidden_paths(folder: str | os.PathLike[str], names: Iterable[str] = HIDDEN) 
     while to_visit:
         try:
             entries = _entries(current := to_visit.pop())
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             continue
         except OSError:
             found.append(Path(current))

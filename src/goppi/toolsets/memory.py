@@ -93,7 +93,7 @@ class Memory:
         unique = hashlib.sha256(str(scope).encode(errors="surrogatepass")).hexdigest()[:32]
         return self._root / _SCOPES / f"{hint}-{unique}".lstrip("-")
 
-    def _lessons_for(self, ctx: Context) -> "Lessons":
+    def _lessons_for(self, ctx: Context) -> Lessons:
         scope: object = ctx.owner
         if self._scope:
             scope = self._scope(ctx)

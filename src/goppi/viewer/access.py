@@ -10,7 +10,6 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 from fastapi import Request, Response
@@ -31,7 +30,7 @@ class Visitor:
         return self.owner in (None, owner)
 
 
-Who: TypeAlias = Callable[[Request], Visitor | Awaitable[Visitor | None] | None]
+type Who = Callable[[Request], Visitor | Awaitable[Visitor | None] | None]
 
 
 def token_of(request: Request) -> str | None:

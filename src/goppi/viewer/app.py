@@ -27,7 +27,7 @@ _HEADERS = {
     "cache-control": "no-store",
 }
 _MAX_FORM_BYTES = 1 << 20
-_Next = Callable[[Request], Awaitable[Response]]
+type _Next = Callable[[Request], Awaitable[Response]]
 
 
 def create_viewer(

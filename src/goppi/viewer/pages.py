@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice
-from typing import Annotated, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, NamedTuple
 from urllib.parse import urlencode
 
 from fastapi import Depends, Request
@@ -25,8 +25,8 @@ from goppi.text.display import counted, dollars, escaped, harmless, is_hidden
 from goppi.viewer import charts
 from goppi.viewer.access import Visitor, has_cookie
 
-OnDecided: TypeAlias = Callable[[str], Awaitable[None]]
-Hint: TypeAlias = Callable[[Stored], str | None]
+type OnDecided = Callable[[str], Awaitable[None]]
+type Hint = Callable[[Stored], str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,16 +55,15 @@ async def _current_visit(request: Request) -> Visit:
     return visit
 
 
-CurrentVisit: TypeAlias = Annotated[Visit, Depends(_current_visit)]
+type CurrentVisit = Annotated[Visit, Depends(_current_visit)]
 
 
 # Long lists.
 
 PAGE_SIZE = 50
-Row = TypeVar("Row")
 
 
-class Page(NamedTuple, Generic[Row]):
+class Page[Row](NamedTuple):
     rows: Sequence[Row]
     number: int
     last: int
@@ -79,7 +78,7 @@ def page_number_of(row_number: int) -> int:
     return math.ceil(row_number / PAGE_SIZE) or 1
 
 
-def page_of(rows: Sequence[Row], number: int | None) -> Page[Row]:
+def page_of[Row](rows: Sequence[Row], number: int | None) -> Page[Row]:
     """With no number, all the rows are on one page."""
     if number is None:
         return Page(rows, 1, 1)

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+lazy from PIL import Image, ImageOps, UnidentifiedImageError
 
 from goppi.claude.models import Model, Platform
 from goppi.claude.repairs.drafts import MEDIA, Draft, Editor, Part
 from goppi.core.entries import Repaired
 from goppi.core.values import Json, encode
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg", "GIF": "image/gif", "WEBP": "image/webp"}
 _JPEG_QUALITY = 85
@@ -117,7 +116,7 @@ class MediaLimits:
             raise UnsendablePrompt(f"its documents, as base64, are over the {megabytes} MB that a request may have")
         return fitted(draft, int((media - excess) * _FILLED_AFTER_REPAIR)) if 0 < excess < media else None
 
-    def _header(self, part: Part) -> "_ImageHeader | None":
+    def _header(self, part: Part) -> _ImageHeader | None:
         """None if Pillow cannot read the image. It is then sent as it is, and the API decides."""
         key = hash(data := _data_of(part))
         if key not in self._headers:
@@ -190,15 +189,13 @@ class _ImageHeader(NamedTuple):
 
 
 @contextmanager
-def _opened(data: str) -> Iterator["Image.Image"]:
-    from PIL import Image, UnidentifiedImageError
-
+def _opened(data: str) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(base64.b64decode(data)), formats=["PNG", "JPEG", "GIF", "WEBP"]) as image:
             yield image
     except UnidentifiedImageError:  # Pillow's message has a memory address in it, so we give our own.
         raise _Unreadable("it is not a PNG, JPEG, GIF or WebP image") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise _TooManyPixels("it has too many pixels") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise _Unreadable(str(error)) from None
@@ -220,8 +217,6 @@ def _decode_whole(data: str) -> None:
 
 def _shrunk(data: str, longest_side: int, most_bytes: int) -> tuple[str, str]:
     """The media type and base64 of a copy that is within both limits. A screenshot stays a PNG if that fits."""
-    from PIL import ImageOps
-
     with _opened(data) as original:
         is_photo = original.format in ("JPEG", "MPO")
         original.draft("RGB", (longest_side, longest_side))  # A JPEG is then decoded at a smaller size.
@@ -232,9 +227,7 @@ def _shrunk(data: str, longest_side: int, most_bytes: int) -> tuple[str, str]:
         return _within(_scaled(image, longest_side), most_bytes, is_photo=is_photo)
 
 
-def _within(image: "Image.Image", most_bytes: int, *, is_photo: bool) -> tuple[str, str]:
-    from PIL import Image
-
+def _within(image: Image.Image, most_bytes: int, *, is_photo: bool) -> tuple[str, str]:
     if not is_photo and len(data := _encoded(image, "PNG")) <= most_bytes:
         return "image/png", data
     if image.mode == "RGBA":
@@ -244,14 +237,12 @@ def _within(image: "Image.Image", most_bytes: int, *, is_photo: bool) -> tuple[s
     return "image/jpeg", data
 
 
-def _scaled(image: "Image.Image", longest_side: int) -> "Image.Image":
-    from PIL import Image
-
+def _scaled(image: Image.Image, longest_side: int) -> Image.Image:
     scale = min(1, longest_side / max(image.size))
     width, height = (max(1, round(side * scale)) for side in image.size)
     return image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3)
 
 
-def _encoded(image: "Image.Image", format: str) -> str:
+def _encoded(image: Image.Image, format: str) -> str:
     image.save(buffer := io.BytesIO(), format, quality=_JPEG_QUALITY)
     return base64.b64encode(buffer.getbuffer()).decode()

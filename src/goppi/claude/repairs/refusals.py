@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -20,7 +19,6 @@ from goppi.core import repairs, sizes
 from goppi.core.entries import Extra, Refusal, Repaired
 from goppi.core.replies import THINKING
 
-T = TypeVar("T")
 _PATH = re.compile(r"messages[.\[](\d+)\]?(?:\.content[.\[](\d+)\]?(?:\.tool_result\.content\.(\d+))?)?(?:\.(\w+))?")
 _LEADING_PATH = re.compile(r"^(\w+)(?:[.\[][\w\].\[]*)?: ")
 _FIELDS = ("model", "max_tokens", "system", "tools", "tool_choice", "output_config", "thinking", "stream")
@@ -204,7 +202,7 @@ def _likeliest_first(parts: list[Part]) -> list[Part]:
     )
 
 
-def _each_then_all(suspects: list[T]) -> list[list[T]]:
+def _each_then_all[T](suspects: list[T]) -> list[list[T]]:
     """The suspects in a few groups, and then all of them together."""
     size = math.ceil(len(suspects) / _GROUPS) or 1
     groups = [suspects[start : start + size] for start in range(0, len(suspects), size)]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from goppi.claude.headers import checked_headers, environment_headers, merged
 from goppi.claude.transports.base import Transport
 from goppi.core.errors import SetupError
+lazy from goppi.claude.transports.http import HttpTransport
+lazy from goppi.claude.transports.sdk import SdkTransport
 
 
 def connect(
@@ -16,11 +18,7 @@ def connect(
     if isinstance(client, Transport):
         return client
     if client is not None:
-        from goppi.claude.transports.sdk import SdkTransport
-
         return SdkTransport(client, headers)  # The client has read ANTHROPIC_CUSTOM_HEADERS itself.
-    from goppi.claude.transports.http import HttpTransport
-
     headers = merged(environment_headers(), headers)
     if api_key is None:
         api_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN") or ""

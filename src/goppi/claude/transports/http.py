@@ -23,7 +23,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
 _SMALL_BODY_BYTES = 96 * 1024
 
 # A session belongs to one event loop, and all agents on that loop share it.
-_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
 _inherited: list[object] = []
 
 
@@ -41,9 +41,7 @@ async def _session() -> aiohttp.ClientSession:
     return _sessions[loop][0]
 
 
-async def _close_with_loop(
-    loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
-) -> AsyncGenerator[None, None]:
+async def _close_with_loop(loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession) -> AsyncGenerator[None]:
     """A loop closes its open generators as it shuts down. This closes the session, so users need no `async with`."""
     try:
         yield

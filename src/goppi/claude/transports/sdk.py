@@ -124,7 +124,7 @@ def _missing_package(error: Exception) -> str | None:
     return extra and f"this client needs {name}: pip install 'goppi[{extra}]'"
 
 
-async def _aws_events(stream: Any) -> AsyncGenerator[bytes, None]:
+async def _aws_events(stream: Any) -> AsyncGenerator[bytes]:
     """Bedrock's frames as server-sent events. The SDK's public iterator drops pings, which would look like a stall."""
     async with aclosing(stream._iter_events()) as events:
         async for event in events:

@@ -4,6 +4,7 @@ Every file here is imported at start-up. So a command imports the library inside
 """
 
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -23,8 +24,6 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         say(f"goppi {version('goppi')}")
         raise typer.Exit
 

@@ -8,6 +8,10 @@ from goppi.cli.options import RunId, StoreLocation, existing_store
 from goppi.cli.terminal import as_json, exact, say
 from goppi.core.errors import Conflict, SetupError
 from goppi.text.display import counted
+lazy from goppi.cli.format import how_to_continue
+lazy from goppi.runtime import control, sync
+lazy from goppi.runtime.writer import writer_for
+lazy from goppi.store.trees import load_run
 
 CallId = Annotated[
     str | None, typer.Argument(metavar="[CALL]", help="The id of the call. Give it if several calls are pending.")
@@ -50,10 +54,6 @@ def settle(
 
 def cancel(run_id: RunId, by: By = None, store: StoreLocation = None) -> None:
     """Stop a run, even if another process is running it."""
-    from goppi.runtime import control, sync
-    from goppi.runtime.writer import writer_for
-    from goppi.store.trees import load_run
-
     opened = existing_store(store)
     run_id = opened.resolve(run_id)
     sync.wait_for(control.cancel(writer_for(opened), run_id, by))
@@ -69,10 +69,6 @@ def _decide(
     verdict: Literal["approved", "denied", "settled"],
     **details: Any,
 ) -> None:
-    from goppi.cli.format import how_to_continue
-    from goppi.runtime import control
-    from goppi.store.trees import load_run
-
     store = existing_store(location)
     run_id = store.resolve(run_id)
     stored = store.load(run_id)

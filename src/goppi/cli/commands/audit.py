@@ -10,6 +10,8 @@ from goppi.cli.options import AgentName, AsJson, RunIdOrAll, StoreLocation, exis
 from goppi.cli.terminal import as_json, print_json, print_table, write
 from goppi.core.errors import SetupError
 from goppi.text.display import harmless
+lazy from goppi.reports.audit import audit_rows, csv_lines
+lazy from goppi.store.trees import load_run, runs_in
 
 
 def audit(
@@ -29,9 +31,6 @@ def audit(
 
     Each row shows the call's decision and its outcome.
     """
-    from goppi.reports.audit import audit_rows, csv_lines
-    from goppi.store.trees import load_run, runs_in
-
     if csv and json:
         raise SetupError("Give --csv or --json, not both.")
     opened = existing_store(store)

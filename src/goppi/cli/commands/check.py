@@ -1,6 +1,6 @@
 """`goppi check` looks for faults in an agent's definition."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -8,10 +8,11 @@ from goppi.cli.options import AsJson
 from goppi.cli.terminal import one_line, print_json, say, stdout_to_stderr
 from goppi.core.errors import SetupError
 from goppi.text.display import counted, dollars
-
-if TYPE_CHECKING:
-    from goppi.agent import Agent
-    from goppi.reports.check import Subject
+lazy from goppi.agent import Agent, config_of
+lazy from goppi.claude.prices import Pricer
+lazy from goppi.cli.agents import load_agent
+lazy from goppi.reports.check import RULES, Subject, findings, worst_case
+lazy from goppi.runtime.subagents import Subagent
 
 
 def check(
@@ -26,9 +27,6 @@ def check(
 
     The exit code is 1 if there is a warning, and 0 if there are only notes.
     """
-    from goppi.cli.agents import load_agent
-    from goppi.reports.check import RULES, findings, worst_case
-
     ignored = set(ignore or ())
     if unknown := {item.partition(":")[0] for item in ignored} - RULES.keys():
         raise SetupError(f"There is no rule {min(unknown)!r:.80}. The rules are: {', '.join(RULES)}.")
@@ -56,13 +54,8 @@ def _worst_cost(usd: float | None) -> str:
     return f"${usd:,.2f}" if usd >= 0.1 else dollars(usd)
 
 
-def _subject(agent: "Agent[Any]") -> "Subject":
+def _subject(agent: Agent[Any]) -> Subject:
     """What the rules need to know about an agent. It is built here because `goppi.reports` may not import `Agent`."""
-    from goppi.agent import config_of
-    from goppi.claude.prices import Pricer
-    from goppi.reports.check import Subject
-    from goppi.runtime.subagents import Subagent
-
     config = config_of(agent)
     tools = agent.tools
     subagents = {name: _subject(tool.agent) for name, tool in tools.items() if isinstance(tool, Subagent)}

@@ -9,6 +9,8 @@ from goppi.cli.options import AsJson
 from goppi.cli.terminal import print_json, say, write
 from goppi.core.errors import NotFound, SetupError, needs_extra
 from goppi.text.display import counted
+lazy from goppi.store.locations import is_postgres, open_store
+lazy from goppi.store.sqlite.store import SqliteStore
 
 
 def copy(
@@ -20,9 +22,6 @@ def copy(
 
     You can safely run this again, because it adds only what is missing.
     """
-    from goppi.store.locations import is_postgres, open_store
-    from goppi.store.sqlite.store import SqliteStore
-
     if not source or is_postgres(source) or not is_postgres(destination):
         raise SetupError("Give a SQLite file and then a URL: goppi copy .goppi/runs.db postgresql://user@host/database")
     with needs_extra("cluster", "goppi copy"):

@@ -1,6 +1,6 @@
 """`goppi cost` shows where the money went."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,7 @@ from goppi.cli.terminal import print_json, print_table, say
 from goppi.core.errors import NotFound
 from goppi.core.values import DAY
 from goppi.text.display import dollars
-
-if TYPE_CHECKING:
-    from goppi.reports.cost import Comparison, Part, Report
+lazy from goppi.reports.cost import Comparison, Part, Report, date_of, hit_rate, of_run, of_store, summed
 
 
 def cost(
@@ -33,8 +31,6 @@ def cost(
 
     A tool's cost includes every later turn that sent its result to the model again.
     """
-    from goppi.reports.cost import Report, date_of, of_run, of_store
-
     start = max(0, time_ago(since)) if since else None
     try:
         opened = existing_store(store)
@@ -58,13 +54,11 @@ def cost(
         _print_comparisons(report, comparisons)
 
 
-def _print_report(report: "Report", period: str, limit: int) -> None:
-    from goppi.reports.cost import hit_rate, summed
-
+def _print_report(report: Report, period: str, limit: int) -> None:
     def cost_and_share(cost: float) -> list[str]:
         return [dollars(cost), f"{cost / (report.cost or 1):.0%}"]
 
-    def print_section(title: str, parts: "list[Part]") -> None:
+    def print_section(title: str, parts: list[Part]) -> None:
         rows = (
             [part.name, *cost_and_share(part.cost), part.usage.prompt, f"{hit_rate(part.usage):.0%}", part.usage.output]
             for part in parts
@@ -89,7 +83,7 @@ def _print_report(report: "Report", period: str, limit: int) -> None:
     print_table(["run", "cost", "share", "agent", "prompt"], rows)
 
 
-def _print_comparisons(report: "Report", comparisons: "list[Comparison]") -> None:
+def _print_comparisons(report: Report, comparisons: list[Comparison]) -> None:
     rows = []
     for other in comparisons:
         bounds = [other.least] if other.least == other.most else [other.least, other.most]

@@ -2,7 +2,7 @@
 
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,16 @@ from goppi.cli.options import AsJson, BaseUrl, RunId, StoreLocation, existing_st
 from goppi.cli.terminal import one_line, print_json, print_table, say, stdout_is_utf8, stdout_to_stderr, warn
 from goppi.core.errors import SetupError
 from goppi.text.display import counted, dollars
-
-if TYPE_CHECKING:
-    from goppi.evals.report import Report, SettingResult, Trial
+lazy from goppi import demo
+lazy from goppi.cli.agents import choose_agent
+lazy from goppi.cli.format import Hints
+lazy from goppi.cli.origin import Origin, origin_of
+lazy from goppi.evals import evaluation
+lazy from goppi.evals.case_from_run import CaseFromRun
+lazy from goppi.evals.report import MEASURE_NAMES, Report, SettingResult, Trial, explanation, format_measure, summary
+lazy from goppi.evals.report import junit as junit_xml
+lazy from goppi.runtime.trial import only_an_eval
+lazy from goppi.text import files
 
 
 def evaluate(
@@ -58,14 +65,6 @@ def evaluate(
     The exit code is 1 if an answer is wrong, or if a case has grown beyond the baseline.
     A write or irreversible tool runs only if --perform names it. To see an example, run: goppi eval demo
     """
-    from goppi import demo
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.origin import Origin
-    from goppi.evals import evaluation
-    from goppi.evals.report import junit as junit_xml
-    from goppi.runtime.trial import only_an_eval
-    from goppi.text import files
-
     is_demo = source == "demo"
     if not is_demo and cases is None:
         raise SetupError("Give the agent and its cases: FILE.py:NAME CASES")
@@ -135,10 +134,6 @@ def case(
 
     The results of the run's calls and the replies of the model are recorded with the case.
     """
-    from goppi.cli.format import Hints
-    from goppi.cli.origin import Origin, origin_of
-    from goppi.evals.case_from_run import CaseFromRun
-
     opened = existing_store(store)
     run_id = opened.resolve(run_id)
     draft = CaseFromRun(opened, run_id, name, expect, cases.parent if cases else Path())
@@ -165,13 +160,11 @@ def _split(values: list[str] | None) -> list[str]:
     return names
 
 
-def _print_progress(name: str, trial: "Trial", done: int, total: int) -> None:
+def _print_progress(name: str, trial: Trial, done: int, total: int) -> None:
     warn(f"[{done:>{len(str(total))}}/{total}] {'FAIL' if trial.failures else 'pass'}  {one_line(name)}")
 
 
-def _print_report(report: "Report") -> None:
-    from goppi.evals.report import summary
-
+def _print_report(report: Report) -> None:
     is_comparison = len(report.settings) > 1
     for setting in report.settings:
         say(f"\n{setting.label}" if is_comparison else "")
@@ -187,9 +180,7 @@ def _print_report(report: "Report") -> None:
         say(f"\nThe cheapest setting that passes: {report.cheapest}" if report.cheapest else "\nNo setting passes.")
 
 
-def _print_cases(setting: "SettingResult", repeat: int) -> None:
-    from goppi.evals.report import MEASURE_NAMES, explanation, format_measure
-
+def _print_cases(setting: SettingResult, repeat: int) -> None:
     rows = []
     for case in setting.cases:
         rate = [f"{case.passes}/{repeat}", _interval(case.interval)] if repeat > 1 else []

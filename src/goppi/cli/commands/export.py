@@ -8,6 +8,7 @@ from goppi.cli.options import AgentName, AsJson, RunIdOrAll, StoreLocation, exis
 from goppi.cli.terminal import print_json, say
 from goppi.core.errors import SetupError
 from goppi.text.display import counted
+lazy from goppi import otel
 
 
 def export(
@@ -30,8 +31,6 @@ def export(
     json: AsJson = False,
 ) -> None:
     """Send stored runs as OpenTelemetry spans, over OTLP/HTTP."""
-    from goppi import otel
-
     if run_id and agent:
         raise SetupError("Give an ID or --agent, not both.")
     opened = existing_store(store)

@@ -10,6 +10,10 @@ from goppi.cli.options import AsJson, BaseUrl, RunId, StoreLocation
 from goppi.cli.terminal import read_chat_line, read_prompt, warn
 from goppi.core.errors import SetupError
 from goppi.core.limits import Limits
+lazy from goppi.cli.agents import choose_agent
+lazy from goppi.cli.foreground import EXIT_CODES, run_in_foreground, summarise_and_exit
+lazy from goppi.cli.format import status_line
+lazy from goppi.cli.origin import Origin
 
 Source = Annotated[
     str | None,
@@ -48,9 +52,6 @@ def run(
 
     If you name no agent, the default agent answers. It can read and search the current folder.
     """
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.foreground import run_in_foreground, summarise_and_exit
-
     if len(words) > 2:
         raise SetupError("Give [FILE.py:NAME] PROMPT, with the prompt in quotes.")
     if len(words) == 1 and re.fullmatch(r"\S+\.py(:\w+)?|(?a:[\w.]+:[a-zA-Z_]\w*)", words[0]):
@@ -83,10 +84,6 @@ def chat(
     Each message starts a run that continues the conversation. The limits apply to each run separately.
     To end the chat, press Ctrl-D or type /exit.
     """
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.foreground import EXIT_CODES, run_in_foreground, summarise_and_exit
-    from goppi.cli.format import status_line
-
     limits = _limits(turns, usd, seconds)
     with choose_agent(source, earlier_id=after, model=model, base_url=base_url, store=store, limits=limits) as chosen:
         last_id = chosen.earlier_id
@@ -135,9 +132,6 @@ def resume(
 
     If the run was started from Python, also name its agent.
     """
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.foreground import run_in_foreground, summarise_and_exit
-
     limits = _limits(turns, usd, seconds)
     with choose_agent(source, earlier_id=run_id, is_resume=True, model=model, base_url=base_url, store=store) as chosen:
         begin = partial(chosen.agent.resume, chosen.earlier_id or run_id, limits=limits)
@@ -161,9 +155,6 @@ def fork(
 
     The new run uses the agent's current code. A call that repeats an effect of the other run needs approval.
     """
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.foreground import run_in_foreground, summarise_and_exit
-
     limits = _limits(turns, usd, seconds)
     with choose_agent(source, earlier_id=run_id, model=model, base_url=base_url, store=store, limits=limits) as chosen:
         begin = partial(chosen.agent.fork, chosen.earlier_id or run_id, turn, prompt)
@@ -181,10 +172,6 @@ def demo(
 
     The ticket is in Korean, about a card that was charged twice. The model is scripted and the tools are real.
     """
-    from goppi.cli.agents import choose_agent
-    from goppi.cli.foreground import run_in_foreground, summarise_and_exit
-    from goppi.cli.origin import Origin
-
     with choose_agent(origin=Origin(demo=True, live=live), model=model, base_url=base_url, store=store) as chosen:
         assert chosen.demo
         begin = partial(chosen.agent.run, chosen.demo.open_ticket())

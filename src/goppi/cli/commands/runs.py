@@ -10,6 +10,7 @@ from goppi.cli.options import AgentName, AsJson, StoreLocation, existing_store, 
 from goppi.cli.terminal import print_json, print_table, say
 from goppi.core.errors import NotFound, SetupError
 from goppi.text.display import counted
+lazy from goppi.cli.format import RUN_COLUMNS, local_time, run_cells
 
 
 def runs(
@@ -30,8 +31,6 @@ def runs(
     json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    from goppi.cli.format import RUN_COLUMNS, local_time, run_cells
-
     try:
         listed = existing_store(store).runs(agent=agent, status=status, children=children or bool(search), text=search)
         found = list(itertools.islice(listed, min(limit, sys.maxsize)))

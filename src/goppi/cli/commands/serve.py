@@ -4,18 +4,20 @@ import logging
 import os
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
+lazy import asyncio
 
 import typer
 
 from goppi.cli.options import BaseUrl, StoreLocation
 from goppi.cli.terminal import EscapingFormatter, warn
 from goppi.core.errors import SetupError, needs_extra
-
-if TYPE_CHECKING:
-    from goppi.agent import Agent
-    from goppi.service.scheduler import Scheduler
-    from goppi.service.webhooks import Webhook
+lazy from goppi.agent import Agent
+lazy from goppi.cli.agents import choose_agent
+lazy from goppi.cluster import work
+lazy from goppi.service.runner import Runner
+lazy from goppi.service.scheduler import LocalScheduler, Scheduler
+lazy from goppi.service.webhooks import Webhook
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="FILE.py:NAME...", help="The agents. Clients address each one by its name=.")
@@ -134,11 +136,6 @@ def worker(
 
     After SIGTERM, the worker hands its runs over to other workers.
     """
-    import asyncio
-
-    from goppi.cluster import work
-    from goppi.service.runner import Runner
-
     agents = _load_agents(sources, store, base_url)
     runner = Runner(agents, daily_usd=daily_usd, webhook=_webhook(webhook), max_active_bytes=max_active_bytes)
 
@@ -171,10 +168,8 @@ def worker(
     asyncio.run(main())
 
 
-def _load_agents(sources: list[str], store: str | None, base_url: str | None) -> "list[Agent[Any]]":
+def _load_agents(sources: list[str], store: str | None, base_url: str | None) -> list[Agent[Any]]:
     """`choose_agent` makes their runs record an origin, so that `goppi resume` can load the agent again."""
-    from goppi.cli.agents import choose_agent
-
     _raise_open_file_limit()
     agents = []
     for source in dict.fromkeys(sources):
@@ -183,9 +178,7 @@ def _load_agents(sources: list[str], store: str | None, base_url: str | None) ->
     return agents
 
 
-def _webhook(url: str | None) -> "Webhook | None":
-    from goppi.service.webhooks import Webhook
-
+def _webhook(url: str | None) -> Webhook | None:
     if not url:
         return None
     if not (secret := os.environ.get("GOPPI_WEBHOOK_SECRET", "").strip()):
@@ -193,9 +186,7 @@ def _webhook(url: str | None) -> "Webhook | None":
     return Webhook(url, secret)
 
 
-def _scheduler(temporal: str | None, namespace: str | None, concurrency: int) -> "Scheduler":
-    from goppi.service.scheduler import LocalScheduler
-
+def _scheduler(temporal: str | None, namespace: str | None, concurrency: int) -> Scheduler:
     if not temporal:
         if namespace:
             raise SetupError("--namespace can be used only with --temporal.")

@@ -4,7 +4,7 @@ import re
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,11 +13,23 @@ from goppi.cli.terminal import as_json, one_line, print_json, print_table, say
 from goppi.core.errors import SetupError
 from goppi.core.values import decode
 from goppi.text.display import dollars
-
-if TYPE_CHECKING:
-    from goppi.core.run import Turn
-    from goppi.reports.trace import Incident, Trace
-    from goppi.store.base import Store
+lazy from goppi.cli.format import (
+    RUN_COLUMNS,
+    Hints,
+    how_to_continue,
+    local_time,
+    print_pending_calls,
+    print_turns,
+    run_cells,
+    script_notice,
+    status_line,
+)
+lazy from goppi.core.run import Turn
+lazy from goppi.reports.trace import Incident, Trace, findings, request_of, trace_of
+lazy from goppi.reports.tree import Lineage, branches
+lazy from goppi.store.base import Store
+lazy from goppi.text import files
+lazy from goppi.viewer.run_pages import as_file
 
 _MAX_CHILDREN = 20
 
@@ -38,8 +50,6 @@ def show(
     json: AsJson = False,
 ) -> None:
     """Show a run's texts, calls, children, tokens and cost."""
-    from goppi.reports.trace import trace_of
-
     if (html or output) and (json or request is not None):
         raise SetupError("--html cannot be used with --json or --request.")
     opened = existing_store(store)
@@ -49,8 +59,6 @@ def show(
         return
     trace = trace_of(opened, opened.load(run_id))
     if request is not None:
-        from goppi.reports.trace import request_of
-
         print_json(decode(request_of(opened, trace, request).body))
     elif json:
         print_json(trace.run.to_dict())
@@ -58,11 +66,7 @@ def show(
         _print_run(opened, trace, store, full)
 
 
-def write_html(store: "Store", run_id: str, path: str | None) -> None:
-    from goppi.cli.format import script_notice
-    from goppi.text import files
-    from goppi.viewer.run_pages import as_file
-
+def write_html(store: Store, run_id: str, path: str | None) -> None:
     page = as_file(store, run_id, script_notice(store.load(run_id)))
     target = Path(path or re.sub(r"^\.|[^\w.-]", "_", run_id)[:60] + ".html")
     if not target.parent.exists():
@@ -72,11 +76,7 @@ def write_html(store: "Store", run_id: str, path: str | None) -> None:
     say(f"Wrote {target}")
 
 
-def _print_run(store: "Store", trace: "Trace", location: str | None, full: bool) -> None:
-    from goppi.cli.format import Hints, how_to_continue, print_pending_calls, print_turns
-    from goppi.reports.trace import findings
-    from goppi.reports.tree import Lineage
-
+def _print_run(store: Store, trace: Trace, location: str | None, full: bool) -> None:
     run = trace.run
     incidents = trace.incidents_by_turn()
     _print_heading(trace)
@@ -102,9 +102,7 @@ def _print_run(store: "Store", trace: "Trace", location: str | None, full: bool)
         say(hint)
 
 
-def _print_heading(trace: "Trace") -> None:
-    from goppi.cli.format import local_time, script_notice, status_line
-
+def _print_heading(trace: Trace) -> None:
     run = trace.run
     facts = [f"agent {run.agent}, model {run.model}" if run.kind == "agent" else f"a {run.kind}"]
     facts.append(f"started {local_time(run.started_at)}")
@@ -118,7 +116,7 @@ def _print_heading(trace: "Trace") -> None:
         say(notice)
 
 
-def _print_turn(turn: "Turn", full: bool) -> None:
+def _print_turn(turn: Turn, full: bool) -> None:
     say(f"turn {turn.number}" + (f" ({one_line(turn.request_id)})" if turn.request_id else ""))
     if turn.cache_miss:
         say(f"  cache miss: {_shown(turn.cache_miss, full)}")
@@ -135,9 +133,7 @@ def _print_turn(turn: "Turn", full: bool) -> None:
             say(f"    {call.outcome}{', an excerpt' if call.stored else ''}: {_shown(call.text, full)}")
 
 
-def _print_incidents(incidents: "list[Incident]", full: bool) -> None:
-    from goppi.cli.format import local_time
-
+def _print_incidents(incidents: list[Incident], full: bool) -> None:
     for incident in incidents:
         cost = f" ({dollars(incident.cost)})" if incident.cost else ""
         text = f": {_shown(incident.text, full)}" if incident.text else ""
@@ -146,10 +142,7 @@ def _print_incidents(incidents: "list[Incident]", full: bool) -> None:
             say(f"  {_shown(incident.body, full)}")
 
 
-def _print_children(store: "Store", trace: "Trace", full: bool) -> None:
-    from goppi.cli.format import RUN_COLUMNS, run_cells
-    from goppi.reports.tree import branches
-
+def _print_children(store: Store, trace: Trace, full: bool) -> None:
     statuses = trace.statuses()
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(statuses.values()).most_common())
     listed = list(statuses)

@@ -2,16 +2,21 @@
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy import secrets
+lazy import socket
+lazy import threading
+lazy import webbrowser
 
 import typer
 
 from goppi.cli.options import StoreLocation, existing_store
 from goppi.cli.terminal import is_interactive, say, warn
 from goppi.core.errors import SetupError, StoreError, needs_extra
-
-if TYPE_CHECKING:
-    from goppi.store.base import Stored
+lazy from goppi.cli.format import how_to_continue, script_notice
+lazy from goppi.store.base import Stored
+lazy from goppi.viewer import create_viewer, with_token
+lazy from goppi.viewer.access import with_ticket
 
 
 def ui(
@@ -22,24 +27,14 @@ def ui(
     store: StoreLocation = None,
 ) -> None:
     """See runs and decide their pending calls in a browser."""
-    import secrets
-    import socket
-    import threading
-    import webbrowser
-
-    from goppi.cli.format import how_to_continue, script_notice
-
     with needs_extra("serve", "goppi ui"):
         import uvicorn
-
-    from goppi.viewer import create_viewer, with_token
-    from goppi.viewer.access import with_ticket
 
     opened = existing_store(store)
     token = secrets.token_urlsafe(24)
     ticket = secrets.token_urlsafe(24)
 
-    def hint(stored: "Stored") -> str:
+    def hint(stored: Stored) -> str:
         return f"{script_notice(stored)} {how_to_continue(opened, stored, store)}".strip()
 
     def build_search_index() -> None:

@@ -27,7 +27,7 @@ _SECONDS_TO_FINISH = 10  # The run waits this long for a renewal in flight, whos
 _RECENT_RUNS = 10
 _MOST_TURNS = 100  # A longer run takes too long to read.
 # For each store and agent: until when the forecast is valid, and whether long waits are expected.
-_forecasts: "WeakKeyDictionary[Store, dict[str, tuple[float, bool]]]" = WeakKeyDictionary()
+_forecasts: WeakKeyDictionary[Store, dict[str, tuple[float, bool]]] = WeakKeyDictionary()
 
 
 class RenewalRequest(Request[Renewing]):

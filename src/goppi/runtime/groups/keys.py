@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+lazy from pydantic import BaseModel
+lazy from pydantic_core import PydanticSerializationError, to_json
+
 from goppi.core.errors import SetupError
 from goppi.core.values import decode, digest, well_formed
 from goppi.runtime.active_run import current_run
 
-_step: "ContextVar[tuple[Keys, str] | None]" = ContextVar("goppi_step", default=None)
+_step: ContextVar[tuple[Keys, str] | None] = ContextVar("goppi_step", default=None)
 
 
 class Keys:
@@ -50,8 +53,6 @@ class Keys:
 
 
 def as_json(value: Any, what: str) -> Any:
-    from pydantic_core import PydanticSerializationError, to_json
-
     try:
         return decode(to_json(well_formed(value), inf_nan_mode="strings"))
     except (PydanticSerializationError, ValueError) as error:
@@ -60,7 +61,6 @@ def as_json(value: Any, what: str) -> Any:
 
 def as_input(arguments: Any, what: str) -> Any:
     """The arguments as JSON that is the same in every process. Sets are sorted, because their order differs."""
-    from pydantic import BaseModel
 
     def stable(value: Any) -> Any:
         if isinstance(value, Iterator):

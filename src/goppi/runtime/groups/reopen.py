@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from goppi.core import steps
@@ -24,7 +23,7 @@ from goppi.store.trees import started_of
 
 _UNFINISHED = Finish("stopped", "unfinished", "some of its work is left; run it again with the same id.")
 _MOST_REMEMBERED = 4
-_Place: TypeAlias = tuple[Writer, str, TreeNode | None]  # The store, the id and the parent of a group.
+type _Place = tuple[Writer, str, TreeNode | None]  # The store, the id and the parent of a group.
 
 
 @dataclass

@@ -23,7 +23,6 @@ from psycopg.conninfo import conninfo_to_dict
 
 from goppi.core.errors import SetupError, StoreError
 from goppi.store.holders import Holders, new_name
-from goppi.store.tables import T
 
 SERVER_TIMEOUT: float = 60  # Work waits this many seconds for a server that cannot be reached.
 # A restart of the server drops every lock. After a lost connection, other processes get this long to reconnect before
@@ -88,7 +87,7 @@ def _numbered(sql: str) -> str:
 
 
 class Session:
-    def __init__(self, raw: "psycopg.Connection[Any]") -> None:
+    def __init__(self, raw: psycopg.Connection[Any]) -> None:
         self.raw = raw
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> Any:
@@ -115,7 +114,7 @@ class Server(Holders):
             if "\0" in url:
                 raise ValueError
             self._options: Any = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
-        except (psycopg.Error, ValueError):  # Their messages would show the URL, with its password.
+        except psycopg.Error, ValueError:  # Their messages would show the URL, with its password.
             raise SetupError(
                 "The store's URL is not valid; write postgresql://user:password@host:port/database, with special "
                 "characters percent-encoded."
@@ -132,15 +131,15 @@ class Server(Holders):
     def change(self, sql: str, *values: Any, durable: bool = True) -> int:
         return self.attempt("write", lambda db: int(db.execute(sql, values).rowcount))
 
-    def read(self, work: Callable[[Session], T]) -> T:
+    def read[T](self, work: Callable[[Session], T]) -> T:
         # A read locks no row, so it needs no timeout.
         begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 0"
         return self.attempt("read", lambda db: in_transaction(db, work, begin))
 
-    def write(self, work: Callable[[Session], T]) -> T:
+    def write[T](self, work: Callable[[Session], T]) -> T:
         return self.attempt("write", lambda db: in_transaction(db, work))
 
-    def attempt(self, verb: str, work: Callable[[Session], T], *, waits: bool = True, urgent: bool = False) -> T:
+    def attempt[T](self, verb: str, work: Callable[[Session], T], *, waits: bool = True, urgent: bool = False) -> T:
         """Do the work, and repeat it after a lost connection or a race.
 
         Without `waits`, this fails at once if it cannot connect. `urgent` work does not wait for a free connection.
@@ -167,7 +166,7 @@ class Server(Holders):
             time.sleep(pause)
             pause = min(2 * pause + 0.002, 0.1)
 
-    def connect_outside_pool(self) -> "psycopg.Connection[Any]":
+    def connect_outside_pool(self) -> psycopg.Connection[Any]:
         """A plain connection in autocommit mode, as LISTEN needs. The caller closes it."""
         return psycopg.connect(autocommit=True, **self._options)
 
@@ -225,7 +224,7 @@ class Server(Holders):
             db.raw.pgconn.finish()
 
 
-def in_transaction(db: Session, work: Callable[[Session], T], begin: str = "BEGIN") -> T:
+def in_transaction[T](db: Session, work: Callable[[Session], T], begin: str = "BEGIN") -> T:
     db.execute(begin)
     try:
         result = work(db)

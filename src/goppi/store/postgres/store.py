@@ -29,10 +29,10 @@ _SAVE = """WITH documents AS (
 ) INSERT INTO search SELECT number, string_to_array(terms, ' ') FROM current
     ON CONFLICT (rowid) DO UPDATE SET terms = excluded.terms"""
 
-_open: "weakref.WeakValueDictionary[str, PostgresStore]" = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[str, PostgresStore] = weakref.WeakValueDictionary()
 
 
-def open_postgres(url: str, location: str, *, create: bool) -> "PostgresStore":
+def open_postgres(url: str, location: str, *, create: bool) -> PostgresStore:
     """All agents of a process share one store for each URL. An open store can also be found by its `location`."""
     if (store := _open.get(url)) is None:
         store = PostgresStore(url, location, create=create)

@@ -17,7 +17,6 @@ from typing import Any
 from goppi.core.errors import StoreError
 from goppi.store.sqlite import locks, schema
 from goppi.store.sqlite.locks import FileLocks
-from goppi.store.tables import T
 
 LOCK_TIMEOUT: float = 60  # In seconds.
 _READERS_TIMEOUT = 0.05  # A checkpoint waits this long for readers to finish. Writers wait meanwhile.
@@ -57,7 +56,7 @@ class _Connections:
             try:
                 if os.stat(path).st_ino != inode:
                     return path
-            except (FileNotFoundError, NotADirectoryError):
+            except FileNotFoundError, NotADirectoryError:
                 return path
         return None
 
@@ -201,7 +200,7 @@ class SqliteDatabase:
         with self.writing(durable=durable) as db:
             return db.execute(sql, values).rowcount
 
-    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def read[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self.reading() as db:
             return work(db)
 
@@ -248,7 +247,7 @@ class SqliteDatabase:
                 connections.writer.execute("BEGIN IMMEDIATE")
                 self._wal_bytes += size + _COMMIT_BYTES
                 return connections.writer
-        except (OSError, sqlite3.Error):
+        except OSError, sqlite3.Error:
             pass  # `writing` will try again and report the error.
         self._unlock_writer()
         return None

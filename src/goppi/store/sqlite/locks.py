@@ -19,11 +19,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from goppi.store.holders import Holders, new_name
 
-Mode: TypeAlias = Literal["shared", "exclusive", "free"]
+type Mode = Literal["shared", "exclusive", "free"]
 # The `fcntl` command F_OFD_SETLK on each system. Not every build of Python has a name for it. 0 means none.
 _SET_LOCK = {"linux": 37, "darwin": 90}.get(sys.platform, 0)
 
@@ -47,7 +47,7 @@ else:
         return struct.pack("hhqqi0q", kind, os.SEEK_SET, first, length, 0)
 
 
-Range: TypeAlias = dict[Mode, bytes]  # A range of bytes in a file, as the request that puts it in each mode.
+type Range = dict[Mode, bytes]  # A range of bytes in a file, as the request that puts it in each mode.
 
 
 def _range(first: int, length: int) -> Range:
@@ -97,7 +97,7 @@ class FileLocks:
         if self._descriptor is not None:
             try:
                 _fcntl(self._descriptor, _SET_LOCK, where[mode])
-            except (BlockingIOError, PermissionError):
+            except BlockingIOError, PermissionError:
                 return False
         return True
 
@@ -135,7 +135,7 @@ class FileLocks:
             os.close(descriptor)
 
 
-_ProcessLock: TypeAlias = FileLocks | sqlite3.Connection
+type _ProcessLock = FileLocks | sqlite3.Connection
 _NEW_FILE_SECONDS = 60
 # `FileHolders` has this lock while it uses SQLite, so that a fork can wait for that to end.
 using_sqlite = threading.Lock()

@@ -25,13 +25,13 @@ _CREATE = """INSERT INTO runs (
     holder, unindexed
 ) VALUES (?, ?, ?, 'running', 0, 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 
-_shared: "weakref.WeakValueDictionary[Path, SqliteStore]" = weakref.WeakValueDictionary()
-_file_stores: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()  # This also has the stores that are not shared.
+_shared: weakref.WeakValueDictionary[Path, SqliteStore] = weakref.WeakValueDictionary()
+_file_stores: weakref.WeakSet[SqliteStore] = weakref.WeakSet()  # This also has the stores that are not shared.
 _opening = threading.Lock()
 _during_fork = ExitStack()
 
 
-def open_sqlite(path: Path, *, create: bool, read_only: bool = False) -> "SqliteStore":
+def open_sqlite(path: Path, *, create: bool, read_only: bool = False) -> SqliteStore:
     """All agents of a process share one store for each file."""
     try:
         with _opening:

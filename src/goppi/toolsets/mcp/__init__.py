@@ -8,17 +8,16 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Any, Self, get_args
+
+lazy import mcp_types
 
 from goppi.core.errors import SetupError
 from goppi.core.values import Effect
 from goppi.tools.tool import Tool
 from goppi.toolsets.mcp.server import Server, check_address
-
-if TYPE_CHECKING:
-    import mcp_types
-
-    from goppi.toolsets.mcp.connection import Link
+lazy from goppi.toolsets.mcp.connection import Link
+lazy from goppi.toolsets.mcp.tools import ServerTool, read_result, tool_name
 
 _LEGAL_PREFIX = re.compile(r"[a-zA-Z0-9_-]{0,32}")
 
@@ -65,7 +64,7 @@ class MCP:
         self._effects = dict(effects) if isinstance(effects, Mapping) else {}
         self._effect_of_all = None if isinstance(effects, Mapping) else effects
         for effect in [*self._effects.values(), self._effect_of_all or "write"]:
-            if effect not in get_args(Effect):
+            if effect not in get_args(Effect.__value__):
                 raise SetupError(f"MCP: the effect {effect!r} is not read, write or irreversible")
         self._only = None if only is None else set(only)
         self._trust_hints = trust_hints
@@ -86,8 +85,6 @@ class MCP:
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
         """Blocks until the tools are listed. The first list is kept, because a changed one would spoil the cache."""
-        from goppi.toolsets.mcp.connection import Link
-
         with self._lock:
             if self._tools is None:
                 self._link = self._link or Link(self._server)
@@ -112,7 +109,7 @@ class MCP:
     def __repr__(self) -> str:
         return f"MCP({self._server.label})"
 
-    def _choose_tools(self, link: "Link") -> list[Tool[..., Any]]:
+    def _choose_tools(self, link: Link) -> list[Tool[..., Any]]:
         offered = {listed.name: listed for listed in link.list_tools()}
         # A misspelt name in `effects` would otherwise leave a dangerous tool without its approval.
         if unknown := {*self._effects, *(self._only or ())} - offered.keys():
@@ -122,9 +119,7 @@ class MCP:
         chosen = [listed for name, listed in offered.items() if self._only is None or name in self._only]
         return [self._make_tool(link, listed) for listed in chosen]
 
-    def _make_tool(self, link: "Link", listed: "mcp_types.Tool") -> Tool[..., Any]:
-        from goppi.toolsets.mcp.tools import ServerTool, read_result, tool_name
-
+    def _make_tool(self, link: Link, listed: mcp_types.Tool) -> Tool[..., Any]:
         async def call(**arguments: Any) -> Any:
             return read_result(await link.call(listed.name, arguments))
 
@@ -143,7 +138,7 @@ class MCP:
         )
 
 
-def _effect_from_hints(hints: "mcp_types.ToolAnnotations | None") -> tuple[Effect, bool]:
+def _effect_from_hints(hints: mcp_types.ToolAnnotations | None) -> tuple[Effect, bool]:
     """The effect, and whether it is idempotent. In the protocol, a tool is destructive unless it says otherwise."""
     if hints and hints.read_only_hint:
         return "read", False

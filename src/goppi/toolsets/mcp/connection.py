@@ -26,7 +26,7 @@ log = logging.getLogger("goppi")
 _MAX_PAGES = 1000
 _PROBE_SECONDS = 5
 _CLOSE_SECONDS = 10
-_live: "set[Connection]" = set()
+_live: set[Connection] = set()
 
 
 class NotSent(Exception):
@@ -42,7 +42,7 @@ class Link:
         self._all: weakref.WeakSet[Connection] = weakref.WeakSet()  # This includes those that are closing.
         self._lock = threading.Lock()
 
-    def _connection(self) -> "Connection":
+    def _connection(self) -> Connection:
         with self._lock:
             if self._current is None or not self._current.is_usable:
                 self._current = Connection(self.server, link=self)
@@ -132,7 +132,7 @@ class Connection:
         future.add_done_callback(self._forget)
         return await asyncio.wrap_future(future)
 
-    def _forget(self, call: "concurrent.futures.Future[Any]") -> None:
+    def _forget(self, call: concurrent.futures.Future[Any]) -> None:
         self._calls.discard(call)
         if self._retired and not self._calls:
             self.stop()

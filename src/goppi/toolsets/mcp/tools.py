@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import mcp_types as types
+lazy from jsonschema import Draft202012Validator as Draft
+lazy from referencing import Registry
+lazy from referencing.exceptions import Unresolvable
+lazy from referencing.jsonschema import DRAFT202012
 
 from goppi.core.values import Json, digest, encode, text_block
 from goppi.tools.content import Document, Image
@@ -63,8 +67,6 @@ def acceptable_schema(original: Json) -> Json:
 
 def _without_invalid_keywords(original: Json) -> Json:
     """The API accepts only draft 2020-12. Servers also send older drafts, and patterns that Python cannot read."""
-    from jsonschema import Draft202012Validator as Draft
-
     schema = copy.deepcopy({key: value for key, value in original.items() if key not in ("$schema", "$id")})
     validator = Draft(Draft.META_SCHEMA, format_checker=Draft.FORMAT_CHECKER)
     while error := next(validator.iter_errors(schema), None):
@@ -82,13 +84,9 @@ def _without_invalid_keywords(original: Json) -> Json:
 
 
 def _target(reference: str, root: Json) -> Json | None:
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
     try:
         found = Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
-    except (Unresolvable, ValueError, TypeError):  # A pointer into a list or a scalar gives the last two.
+    except Unresolvable, ValueError, TypeError:  # A pointer into a list or a scalar gives the last two.
         return None
     return found if isinstance(found, dict) else None
 
@@ -197,5 +195,5 @@ def _repeats(structured: Any, texts: list[str]) -> bool:
 def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
