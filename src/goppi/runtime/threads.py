@@ -182,8 +182,8 @@ async def call_with_timeout(
         except BaseException as error:  # argparse raises SystemExit, and MCP clients raise CancelledError.
             end((None, error))
 
-    task = loop.create_task(run())
-    timer = loop.call_later(seconds, end, None) if seconds else None
+    task = loop.create_task(run(), eager_start=True)
+    timer = loop.call_later(seconds, end, None) if seconds and not ending.done() else None
     try:
         return await ending
     finally:
