@@ -2,8 +2,8 @@
 
 # Each name is imported on first use, so that a CLI command pays only for what it needs.
 lazy from goppi.agent import Agent
-lazy from goppi.claude.errors import Retries
 lazy from goppi.claude.prices import Rates
+lazy from goppi.claude.retries import Retries
 lazy from goppi.core.entries import Usage
 lazy from goppi.core.errors import Conflict, GoppiError, NotFound, SetupError, StoreError
 lazy from goppi.core.events import Event

@@ -6,9 +6,9 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from goppi.claude.errors import Retries
 from goppi.claude.models import DEFAULT_MODEL, Effort
 from goppi.claude.prices import Rates
+from goppi.claude.retries import Retries
 from goppi.claude.setup import DEFAULT_MAX_TOKENS, Cache
 from goppi.core.entries import Spawned
 from goppi.core.errors import NotFound, SetupError

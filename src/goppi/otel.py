@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from goppi.core.errors import GoppiError, NotFound, SetupError, needs_extra
 from goppi.core.run import Run
-from goppi.reports.spans import Span, spans_of, stretches_of
+from goppi.reports.otel_spans import Span, spans_of, stretches_of
 from goppi.runtime.active_run import current_run
 from goppi.runtime.threads import in_thread
 from goppi.store.base import Store

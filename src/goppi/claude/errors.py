@@ -1,19 +1,16 @@
-"""The API's errors: why a request gave no reply, and whether and when to retry it."""
+"""The API's errors: why a request gave no reply, and whether a retry can help."""
 
 import json
 import math
-import random
 import re
 import string
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
 from goppi.claude.headers import WORKSPACE
 from goppi.claude.models import DEFAULT_MODEL, is_retired
-from goppi.core.errors import SetupError
 from goppi.core.values import Json, well_formed
 
 _TYPES_BY_STATUS = {
@@ -45,46 +42,7 @@ _TOO_LONG_WORDS = (
 _TOO_LONG = re.compile("|".join(_TOO_LONG_WORDS), re.IGNORECASE)
 _ABOUT_ONE_PART = re.compile(r"(messages|tools|system)[.\[]\d")
 _IN_CREDENTIALS = string.ascii_letters + string.digits + "-_.~+/="
-_LONGEST_DELAY = 15
-_LONGEST_RETRY_AFTER = 600  # A longer wait would look like a hang, so the run fails and can be resumed later.
-_FEWEST_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Retries:
-    """Retry for `seconds` after a turn's first failure. With `seconds=0`, never retry.
-
-    A response counts as a failure after `stall` seconds of silence, or after `longest` seconds in all.
-    """
-
-    seconds: float = 120
-    first_delay: float = 0.5
-    stall: float = 300
-    longest: float = 7200  # The API itself ends a reply after an hour, and this is twice that.
-
-    def __post_init__(self) -> None:
-        if not (self.seconds >= 0 and self.first_delay > 0 and self.stall > 0 and self.longest > 0):
-            raise SetupError(f"{self}: seconds may not be negative, and the others must be above zero")
-
-    def delay(self, failure: Failure, attempts: int, elapsed: float) -> float | None:
-        """How long to wait after `attempts` failures in `elapsed` seconds. None means to give up."""
-        # One stall can last longer than `seconds`, so a few attempts are always made.
-        is_out_of_time = not self.seconds or (elapsed >= self.seconds and attempts >= _FEWEST_ATTEMPTS)
-        if is_out_of_time or not failure.retryable or failure.retry_after > _LONGEST_RETRY_AFTER:
-            return None
-        longest = max(_LONGEST_DELAY, self.first_delay)
-        backoff = min(self.first_delay * 2.0 ** min(attempts - 1, 30), longest) * random.uniform(0.5, 1)
-        return max(backoff, failure.retry_after + backoff / 4)
-
-    def shared_delay(self, failure: Failure) -> float:
-        """How long every request to the same model should wait.
-
-        This delay does not double, because a long queue would then still be waiting hours after an outage.
-        """
-        is_busy = failure.status in (429, 529) or failure.kind in ("rate_limit_error", "overloaded_error")
-        if not (is_busy and failure.retryable) or failure.retry_after > _LONGEST_RETRY_AFTER:
-            return 0
-        return failure.retry_after or self.first_delay / 2
+LONGEST_RETRY_AFTER = 600  # A longer wait would look like a hang, so the run fails and can be resumed later.
 
 
 class Failure(Exception):
@@ -138,7 +96,7 @@ class Failure(Exception):
             advice = "raise the limit or add credit in the Claude Console"
         elif self.status and 300 <= self.status < 400:
             advice = "a redirect is never followed with a key, so give the final address as the base URL"
-        elif self.retry_after > _LONGEST_RETRY_AFTER:
+        elif self.retry_after > LONGEST_RETRY_AFTER:
             advice = f"the server asks for a wait of {self.retry_after:.0f} seconds"
         status = f"HTTP {self.status} " if self.status not in (None, 200) else ""
         message = shorten(" ".join(self.message.split()), 1000).rstrip(".")

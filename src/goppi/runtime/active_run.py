@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from goppi.claude.errors import Retries
 from goppi.claude.prices import Pricer
 from goppi.claude.request import ONE_HOUR, Template
+from goppi.claude.retries import Retries
 from goppi.claude.transports.base import Transport
 from goppi.core.compaction import ContextSizes
 from goppi.core.entries import SetupChanged

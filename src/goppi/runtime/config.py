@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct, structs
 
-from goppi.claude.errors import Retries
 from goppi.claude.headers import checked_headers, merged, secrets_in
 from goppi.claude.models import Effort, lookup
 from goppi.claude.prices import Rates
+from goppi.claude.retries import Retries
 from goppi.claude.setup import Cache
 from goppi.claude.transports import connect
 from goppi.claude.transports.base import Transport, is_cloud

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from goppi.claude.errors import Retries
 from goppi.claude.prices import Pricer, Rates
 from goppi.claude.request import Template
+from goppi.claude.retries import Retries
 from goppi.claude.transports.base import Transport
 from goppi.core import events
 from goppi.core.entries import Asked, Base, Cancelled, Ended, Replied, Resumed, Spawned, Started, decode_setup

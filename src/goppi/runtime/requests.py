@@ -12,11 +12,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
-from goppi.claude.errors import Failure, Retries
+from goppi.claude.errors import Failure
 from goppi.claude.prices import Bill
 from goppi.claude.quotes import Quote
 from goppi.claude.rate_limits import Pacer, pacer_for
 from goppi.claude.repairs.media import UnsendablePrompt
+from goppi.claude.retries import Retries
 from goppi.claude.stream import Reader
 from goppi.core import events, sizes
 from goppi.core.entries import Asked, Compacted, Refusal, Replied, RequestEnd, RequestFailed, RequestStart
