@@ -1,19 +1,18 @@
 """The pytest plugin, which makes each case a test.
 
 pytest loads this module in every project, so it imports the rest of goppi only for a test that has the marker.
+A `lazy` import would not do that, because pytest reads every attribute of a plugin.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-lazy from goppi.agent import Agent
-lazy from goppi.core.errors import SetupError
-lazy from goppi.evals.cases import Case, load_suite
-lazy from goppi.evals.evaluation import evaluate
-lazy from goppi.evals.report import CaseResult, explanation
-lazy from goppi.text.display import harmless
+if TYPE_CHECKING:
+    from goppi.agent import Agent
+    from goppi.evals.cases import Case
+    from goppi.evals.report import CaseResult
 
 _MARKER = "goppi_cases"
 _FIXTURE = "goppi_case"
@@ -26,6 +25,10 @@ class CaseTest:
 
     def check(self, agent: Agent[Any], **options: Any) -> CaseResult:
         """Run the case, and fail the test if the gate fails. The options are those of `evaluate`."""
+        from goppi.evals.evaluation import evaluate
+        from goppi.evals.report import explanation
+        from goppi.text.display import harmless
+
         options = self.options | options
         if options.get("update"):
             raise TypeError("A test sees only its own case; write the baseline with goppi eval --update")
@@ -47,6 +50,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not (marker := metafunc.definition.get_closest_marker(_MARKER)):
         return
+    from goppi.core.errors import SetupError
+    from goppi.evals.cases import load_suite
+
     if len(marker.args) != 1 or _FIXTURE not in metafunc.fixturenames:
         pytest.fail(f"{_MARKER} takes the path of a suite, and the test must take {_FIXTURE}.", pytrace=False)
     folder = metafunc.definition.path.parent
