@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -214,3 +215,19 @@ def test_a_printed_command_can_be_pasted_when_goppi_is_not_on_the_path(goppi):
     failed = finished(goppi.start("run", "Hi", "--run-id", "it's $mine", env=no_path))
     pasted = subprocess.run(failed.err.partition("Continue with: ")[2], shell=True, env=no_path, capture_output=True)
     assert pasted.stdout == b"Done.\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "unused"),
+    [
+        (["--help"], {"goppi.agent", "goppi.store.sql", "aiohttp", "pydantic"}),
+        (["run", "shop.py", "Hi"], {"goppi.demo", "goppi.testing", "goppi.evals", "anthropic", "fastapi", "PIL"}),
+    ],
+)
+def test_a_command_imports_only_what_it_uses(goppi, words, unused):
+    goppi.serve(lambda _: "Hello")
+    list_modules = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
+    code = f"{list_modules}; from goppi.cli import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", code, *words], stdin=subprocess.DEVNULL, text=True)
+    imported = set(printed.splitlines()[-1].split())
+    assert "goppi.cli" in imported and not imported & unused

@@ -41,12 +41,16 @@ _DEFAULT_SYSTEM = (
 )
 
 
+# A dataclass evaluates the types of its fields. Without this alias, that would import the demo for every command.
+type _Demo = Demo
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChosenAgent:
     agent: Agent[Any]
     earlier_id: str | None  # The whole id of the earlier run. The user may have typed only its start.
     hints: Hints
-    demo: Demo | None
+    demo: _Demo | None
 
 
 @contextmanager

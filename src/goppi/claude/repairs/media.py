@@ -172,7 +172,7 @@ def _image(part: Part, media_type: str, data: str) -> Json:
     return part.block | {"source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
-# Reading and shrinking images. Each function imports Pillow itself, so that only a run with images waits for that.
+# Reading and shrinking images. Pillow is imported lazily, so that only a run with images waits for that.
 
 
 class _Unreadable(Exception):
