@@ -41,7 +41,8 @@ _DEFAULT_SYSTEM = (
 )
 
 
-# A dataclass evaluates the types of its fields. Without this alias, that would import the demo for every command.
+# A dataclass evaluates the types of its fields, which would import the demo even for a run that does not use it.
+# An alias is not evaluated.
 type _Demo = Demo
 
 

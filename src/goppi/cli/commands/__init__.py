@@ -1,6 +1,6 @@
 """The list of commands. A file is named after a command, and also has the commands that are variants of it.
 
-Every file here is imported at start-up. So its imports of the library are `lazy`, and happen when a command runs.
+All these files are imported at start-up. So they import the library with `lazy`, and it loads when a command runs.
 """
 
 from typing import Annotated
